@@ -1,12 +1,15 @@
 """Whole runs, through the command line, at tiny widths."""
 
+import contextlib
 import json
+import os
 import shutil
 import zipfile
 
 import jax
 import numpy as np
 import pytest
+from etils import epath
 from helpers import QUICK, TINY, assert_trees_close, compilations, needs_java, without_times
 
 from cavp_jax import Captioner, UserError, load_config, train_and_evaluate
@@ -14,6 +17,7 @@ from cavp_jax.config import BUNDLED, flatten, make_config
 from cavp_jax.data.features import read_features
 from cavp_jax.data.scenes import write_scenes
 from cavp_jax.training import checkpoints, phases
+from cavp_jax.training.logs import MetricsLog
 from cavp_jax.training.loop import Interrupted
 from cavp_jax.training.run import Run, sole_writer
 
@@ -174,7 +178,34 @@ def test_weights_that_are_not_finite_are_never_saved(run):
     assert last.numbers() == [6, 9]
 
 
-def test_a_full_disk_costs_no_checkpoint(run, monkeypatch):
+def test_a_full_disk_stops_the_run_and_it_resumes(config, run, monkeypatch):
+    longer, before = make_config(config, {"scst.epochs": 2}), without_times(run)
+    (draft := run / "checkpoints/last/10.orbax-checkpoint-tmp").mkdir()
+    usage = shutil.disk_usage(run)
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
+        with pytest.raises(UserError, match="No space left on device for a checkpoint.*Free some"):
+            train_and_evaluate(longer, run)
+    assert Run(run).last.latest()[0] == 9
+    train_and_evaluate(longer, run)
+    assert Run(run).last.numbers() == [9, 12]
+    assert without_times(run)[: len(before)] == before
+    assert [row["step"] for row in without_times(run)[len(before) :]] == [10, 12, 12]
+    assert not draft.exists()
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="only Linux has /dev/full")
+def test_a_full_disk_under_the_event_file_raises_and_does_not_hang(tmp_path, monkeypatch):
+    opening = "tensorboardX.record_writer.open_file"
+    monkeypatch.setattr(opening, lambda _: open("/dev/full", "wb"))  # noqa: SIM115
+    log = MetricsLog(epath.Path(tmp_path), 0)
+    with pytest.raises(OSError, match="No space left"):
+        log.write({"phase": "xe", "step": 1, "loss": 2.0})
+    with contextlib.suppress(OSError):
+        log.close()
+
+
+def test_a_failed_write_costs_no_checkpoint(run, monkeypatch):
     def full(*_, **__):
         raise OSError(28, "No space left on device")
 

@@ -69,7 +69,7 @@ def test_data_and_logs_in_a_bucket(scenes, monkeypatch, tmp_path):
         backend.fsspec_backend, "fs", lambda path: Bucket() if "://" in str(path) else real(path)
     )
     monkeypatch.setattr(dataset, "LOCAL_COPIES", str(tmp_path))
-    monkeypatch.setattr(logs, "_events", lambda folder: None)
+    monkeypatch.setattr(logs, "_Events", lambda *_: None)
     prepare_scenes("gs://bucket/data", 60, paragraphs=False)
     remote = dataset.Dataset("gs://bucket/data")
     assert remote.manifest == scenes.manifest

@@ -1,6 +1,9 @@
 """All that knows about Orbax. A checkpoint is a tree of plain arrays, and a JSON object."""
 
+import errno
 import logging
+import os
+import shutil
 import zlib
 from typing import Any
 
@@ -15,6 +18,8 @@ from cavp_jax.errors import UserError
 from cavp_jax.training import devices
 
 log = logging.getLogger(__name__)
+
+_MARGIN = 2**21  # Bytes, for what Orbax writes beside the arrays.
 
 
 def _checksum(arrays: PyTree) -> int:
@@ -43,6 +48,8 @@ class Checkpoints:
                 "new run with a lower learning_rate."
             )
         self.wait()
+        if devices.is_leader() and not files.is_remote(self.folder):
+            self._make_room(sum(leaf.nbytes for leaf in jax.tree.leaves(arrays)))
         self._checkpointer = self._checkpointer or ocp.AsyncCheckpointer(
             ocp.CompositeCheckpointHandler()
         )
@@ -87,6 +94,16 @@ class Checkpoints:
                 f"Every checkpoint in {self.folder} is damaged. Restore it from a copy."
             )
         return None
+
+    def _make_room(self, size: int) -> None:
+        """Deletes unfinished saves. Orbax would meet a full disk with pages of tracebacks."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for draft in self.folder.glob("*.orbax-checkpoint-tmp*"):
+            draft.rmtree()
+        disk = shutil.disk_usage(self.folder)
+        if disk.total and disk.free < size + _MARGIN:  # Some network drives report no size.
+            reason = f"{os.strerror(errno.ENOSPC)} for a checkpoint of {size / 1e6:,.0f} MB"
+            raise OSError(errno.ENOSPC, reason)
 
     def _restore(self, number: int) -> tuple[PyTree, dict[str, Any]]:
         wanted = ocp.args.Composite(arrays=ocp.args.PyTreeRestore(), notes=ocp.args.JsonRestore())

@@ -90,7 +90,10 @@ class Loop:
         progress, first = self.progress, self.progress.step
         state = devices.replicate(state)
         with contextlib.ExitStack() as stack:
-            stack.callback(self._close)
+            if self._log:
+                stack.callback(self._log.close)
+            stack.callback(self.run.last.wait)
+            stack.callback(self._bar.close)
             stop, trace = (
                 stack.enter_context(_stop_requests()),
                 stack.enter_context(contextlib.ExitStack()),
@@ -189,9 +192,3 @@ class Loop:
             trace.close()
             if done == 2:
                 trace.enter_context(jax.profiler.trace(os.fspath(self.run.folder / "tensorboard")))
-
-    def _close(self) -> None:
-        self._bar.close()
-        if self._log:
-            self._log.close()
-        self.run.last.wait()

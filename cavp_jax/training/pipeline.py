@@ -1,6 +1,7 @@
 """From prepared data to final scores: cross-entropy, self-critical training, beam search."""
 
 import contextlib
+import errno
 import hashlib
 import json
 import logging
@@ -41,6 +42,13 @@ def train_and_score(config: ConfigDict, workdir: files.PathLike) -> dict[str, An
         raise UserError(
             f"Out of memory. Raise config.runtime.accumulate (now {config.runtime.accumulate}), "
             "which gives the same result, or lower config.evaluation.batch_size; then run again."
+        ) from error
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise UserError(
+            f"{workdir} cannot be written: {error.strerror}. What was saved is intact. Free some "
+            "space, and run the same command again."
         ) from error
 
 
