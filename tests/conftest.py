@@ -1,13 +1,18 @@
+import importlib.metadata
 import os
 import pathlib
 import tempfile
 
 os.environ["NO_GCE_CHECK"] = "true"
-os.environ["JAX_PLATFORMS"] = "cpu"
-# Four simulated devices; and quick compilation matters more here than quick code.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+# Quick compilation matters more here than quick code.
 os.environ["XLA_FLAGS"] = (
-    "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
+    "--xla_backend_optimization_level=0"
+    " --xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1"
 )
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones refuse the flag.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{tempfile.gettempdir()}/cavp-jax-tests-{os.getuid()}"
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 

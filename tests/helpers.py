@@ -149,7 +149,7 @@ def trainer(config, folder):
     """Training in a process of its own, with one device."""
     flags = [f"--config.{name}={value}" for name, value in flatten(config)]
     command = [sys.executable, "-m", "cavp_jax.main", "--config=demo", f"--workdir={folder}"]
-    environment = os.environ | {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
     options = {"env": environment, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([*command, *flags], **options) as process:
         try:
