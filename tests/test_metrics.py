@@ -96,6 +96,7 @@ def test_stored_frequencies_are_pycocoevalcaps(scenes):
 
 
 @needs_java
+@pytest.mark.slow
 def test_the_meteor_reward_equals_pycocoevalcaps():
     case = Case(0)
     np.testing.assert_allclose(case.ours(meteor=1), case.theirs(Meteor(), end=False))

@@ -183,7 +183,9 @@ def test_teacher_forcing_replays_a_rollouts_dropout(name):
     assert other_masks != pytest.approx(sampled, rel=1e-3)
 
 
-@pytest.mark.parametrize("name", ["cavp_caag", "hierarchical"])
+@pytest.mark.parametrize(
+    "name", ["cavp_caag", pytest.param("hierarchical", marks=pytest.mark.slow)]
+)
 def test_the_fast_path_gives_the_plain_gradient(name, monkeypatch):
     (model, variables), regions = tiny(name), random_regions()
 
