@@ -123,6 +123,7 @@ def _rows(options: argparse.Namespace, folder: pathlib.Path) -> Iterator[Row]:
                     "share_of_peak": work.flops / row["seconds"] / peak,
                 }
                 del work
+        devices.forget_programs()
 
 
 def _line(row: Row) -> str:

@@ -1,6 +1,7 @@
 """Whole runs, through the command line, at tiny widths."""
 
 import contextlib
+import gc
 import json
 import os
 import shutil
@@ -161,6 +162,14 @@ def test_nothing_compiles_once_a_phase_is_under_way(config, tmp_path, monkeypatc
     assert [count > 0 for count in seen["xe"]] == [True, True] + [False] * 7  # One is a rehearsal.
     assert [count > 0 for count in seen["scst"]] == [True, False, False]
     assert list((tmp_path / "run/tensorboard").rglob("*.xplane.pb"))
+
+
+def test_runs_leave_no_compiled_programs_to_pile_up(config, tmp_path):
+    loaded = jax.devices()[0].client.live_executables
+    before = len(loaded())
+    train_and_evaluate(make_config(config, {"xe.epochs": 1, "scst.epochs": 0}), tmp_path / "run")
+    gc.collect()
+    assert len(loaded()) <= before
 
 
 def test_without_java_a_run_finishes_and_says_so(config, run, command, monkeypatch):

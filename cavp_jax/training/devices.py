@@ -55,6 +55,15 @@ def use_compilation_cache(runtime: ConfigDict) -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
+def forget_programs() -> None:
+    """Unloads what JAX has compiled, so that one process can train any number of runs.
+
+    On a CPU a run's programs hold thousands of memory mappings. Linux allows a process 65,530 by
+    default, and XLA aborts when it is refused one.
+    """
+    jax.clear_caches()
+
+
 def precision(runtime: ConfigDict) -> str:
     if runtime.precision != "auto":
         return runtime.precision

@@ -50,6 +50,8 @@ def train_and_score(config: ConfigDict, workdir: files.PathLike) -> dict[str, An
             f"{workdir} cannot be written: {error.strerror}. What was saved is intact. Free some "
             "space, and run the same command again."
         ) from error
+    finally:
+        devices.forget_programs()
 
 
 def _run(config: ConfigDict, folder: epath.Path, wait: bool = False) -> dict[str, Any]:
