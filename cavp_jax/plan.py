@@ -14,6 +14,7 @@ from cavp_jax.config import load_config
 from cavp_jax.data.facts import DataFacts
 from cavp_jax.data.tagging import Tagger
 from cavp_jax.errors import UserError
+from cavp_jax.runs import editions
 from cavp_jax.settings import Settings
 from cavp_jax.tables.definition import Table, load_table
 from cavp_jax.training import preflight
@@ -23,6 +24,10 @@ class Job(NamedTuple):
     name: str
     config: ConfigDict
     workdir: str
+
+    @classmethod
+    def of(cls, name: str, config: ConfigDict, workdir: str) -> "Job":
+        return cls(name, editions.as_begun(config, epath.Path(workdir)), workdir)
 
     @property
     def settings(self) -> Settings:
@@ -58,14 +63,16 @@ class Plan:
         if not name.endswith(":all"):
             config = load_config(name, overrides)
             workdir = workdir or f"runs/{_seeded(_run_name(name, config), config.seed)}"
-            return cls([Job(config.label or name, config, workdir)], workdir, None, origin)
+            return cls([Job.of(config.label or name, config, workdir)], workdir, None, origin)
         name, parent = name.removesuffix(":all"), workdir or "runs"
         table, jobs = load_table(name), []
         for seeding in [{"seed": seed} for seed in dict.fromkeys(seeds)] or [{}]:
             for row in table.names:
                 config = load_config(f"{name}:{row}", {**overrides, **seeding})
                 folder = _seeded(row, config.seed)
-                jobs.append(Job(folder if seeds else row, config, f"{parent.rstrip('/')}/{folder}"))
+                jobs.append(
+                    Job.of(folder if seeds else row, config, f"{parent.rstrip('/')}/{folder}")
+                )
         return cls(jobs, parent, table, origin)
 
     def acquisition(self, job: Job) -> Acquisition | None:

@@ -80,6 +80,7 @@ class Caag(Section):
     normalize: bool = True
     hard: bool = False
     mask_at_inference: bool = False
+    residual: bool = False
 
 
 class Optimization(Section):
@@ -104,7 +105,9 @@ class Phase(Section):
     decay_every: Count = 3  # every so many epochs (plateau: epochs with no better validation score)
     decay_first: int = 0  # and, if this is not 0, first after so many epochs of the phase.
     losses: Names = ("supervised",)  # Plug-ins, whose values are added.
-    auxiliary_weight: float = 0.0  # Of the loss on CAAG's auxiliary head.
+    auxiliary_weight: float = 0.0  # Of the loss on CAAG's auxiliary head,
+    # which reads the target with the current word hidden, or the greedy caption as at inference.
+    draft: Literal["target", "greedy"] = "target"
     stop_weight: float = 5.0  # λ_s of Eq. 24, for paragraph models.
 
 
@@ -139,7 +142,9 @@ class SelfCriticalPhase(Phase):
     decay_first: int = 18  # Epoch 55 of the whole run.
     losses: Names = ("self_critical",)
     auxiliary_weight: float = 1.0  # CAAG's γ.
-    samples: Count = 5  # For each image.
+    samples: Count = 5  # For each image:
+    sampler: Literal["random", "beam"] = "random"  # drawn at random, or beam search's best.
+    temperature: Positive = 1.0  # For drawing at random.
     start_from: Literal["best", "last"] = "best"  # The cross-entropy weights to start from.
     baseline: Literal["greedy", "mean"] = "greedy"  # mean: that of the image's other samples.
     reward: RewardWeights = RewardWeights()
@@ -167,7 +172,7 @@ class Evaluation(Section):
     splits: Names = ("test",)  # Scored after each phase.
     metrics: Names = ("Bleu", "METEOR", "ROUGE_L", "CIDEr", "SPICE")
     batch_size: Count = 100
-    validation_beam: Count = 1  # For choosing the best epoch.
+    validation_beam: int = 0  # For choosing the best epoch; 0 decodes as `decode` says.
 
 
 class Runtime(Section):

@@ -67,7 +67,7 @@ def setting(name, dataset, *layers):
 
 def steps_of(phase, model, settings, optimizer=None, precision="float32"):
     """By default, an update leaves the gradient in place of the weights."""
-    shared = model, optimizer or KeepGradient(), precision, settings.runtime.accumulate, 0
+    shared = model, optimizer or KeepGradient(), precision, settings.runtime.accumulate
     if phase == "xe":
         return CrossEntropySteps(*shared, settings.xe)
     decoder = Decoder(settings.data.max_words, sentences=settings.data.max_sentences)
@@ -167,7 +167,7 @@ def log_likelihood(distributions, tokens):
 def one_image(tokens):
     """A batch of one image, with these references."""
     live, first = np.ones(tokens.shape[:-1], bool), np.zeros((1, 1), np.int32)
-    return Batch(first[0], first, random_regions((3,)), Targets(tokens, live, tokens))
+    return Batch(first[0], first, random_regions((3,)), Targets(tokens, live, tokens), first[0])
 
 
 def test_caags_update_is_the_gradient_of_its_equation_13():
@@ -255,7 +255,11 @@ def test_the_self_critical_gradient_is_the_exact_one():
         np.zeros((1, 1, 4), np.int32),
     )
     batch = Batch(
-        zeros[0, 0, :1], zeros[..., 0], regions, Targets(zeros, zeros[..., 0] == 0, zeros)
+        zeros[0, 0, :1],
+        zeros[..., 0],
+        regions,
+        Targets(zeros, zeros[..., 0] == 0, zeros),
+        zeros[0, 0, :1],
     )
     samples, greedy = (
         joined(over(1, f, state, batch))["whole"] for f in (steps.sample, steps.greedy)

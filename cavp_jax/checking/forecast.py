@@ -86,11 +86,7 @@ class _Forecaster:
         config = job.config
         with tempfile.TemporaryDirectory() as folder:
             rehearsal = Rehearsal(job.settings, facts, pathlib.Path(folder, "data"))
-            phases = {
-                name: self._phase(job, rehearsal, name)
-                for name in ("xe", "scst")
-                if config[name].epochs
-            }
+            phases = {name: self._phase(job, rehearsal, name) for name in job.settings.phases}
         parameters = count_parameters(variable_shapes(rehearsal.model, facts.width))
         # A state is the weights, Adam's two moments and any average. A run keeps two, and writes a
         # third; each phase keeps its best two sets of weights.

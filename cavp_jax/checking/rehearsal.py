@@ -99,7 +99,7 @@ class Rehearsal:
         """Equal for two rehearsals if the work costs them the same."""
         values = self.settings.to_dict()
         names = ["data", "model", "optimizer", "runtime"]
-        names.append("evaluation" if work == "validation" else work)
+        names += ["evaluation", "decode"] if work == "validation" else [work]
         if work != "xe" or self.settings.xe.auxiliary_weight:
             names.append("caag")
         return json.dumps([work, self.facts, *(values[name] for name in names)], sort_keys=True)
@@ -135,8 +135,8 @@ class Rehearsal:
 
     def validation_seconds(self) -> float:
         """For one image."""
-        (split, codec), precision = self.data, devices.precision(self.settings.runtime.precision)
-        validate = Validator(self.model, split, codec, self.settings.evaluation, precision)
+        split, codec = self.data
+        validate = Validator(self.model, split, codec, self.settings)
         variables = devices.replicate(self.variables)
 
         def decode(times: int) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Int, UInt32
 
 from cavp_jax.data.codec import Codec, Targets
 from cavp_jax.data.corpus import Indices
@@ -25,6 +25,7 @@ class Batch(NamedTuple):
     captions: Int[np.ndarray, "images rows"]  # Indices into its corpus; −1 is padding.
     regions: RegionArrays
     targets: Targets
+    seeds: UInt32[np.ndarray, " images"]  # The run's seed. As data, a new one needs no compiling.
 
 
 class Shard(NamedTuple):
@@ -49,7 +50,7 @@ class TrainingBatches:
     codec: Codec
     size: int
     rows: int
-    seed: tuple[int, ...]
+    seed: tuple[int, ...]  # The run's, then whatever tells its phases apart.
     shard: Shard
 
     @property
@@ -69,9 +70,9 @@ class TrainingBatches:
             random = np.random.RandomState([*self.seed, epoch, images[i]])
             picks[i] = random.permutation(counts[i])[: self.rows]
         captions = np.where(picks < counts[:, None], first[:, None] + picks, -1).astype(np.int32)
-        return Batch(
-            images, captions, self.split.read(images), self.codec.targets(corpus, captions)
-        )
+        targets = self.codec.targets(corpus, captions)
+        seeds = np.full(len(images), self.seed[0], np.uint32)
+        return Batch(images, captions, self.split.read(images), targets, seeds)
 
 
 @functools.lru_cache(maxsize=2)

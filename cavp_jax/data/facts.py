@@ -1,5 +1,6 @@
 """What can be known about data before it is read, or before it exists."""
 
+import collections
 from typing import NamedTuple
 
 from cavp_jax.data import scenes
@@ -33,9 +34,7 @@ class DataFacts(NamedTuple):
 
     @classmethod
     def of_scenes(cls, count: int, paragraphs: bool) -> "DataFacts":
-        images: dict[str, int] = {}
-        for split in map(scenes.split_of, range(count)):
-            images[split] = images.get(split, 0) + 1
+        images = dict(collections.Counter(map(scenes.split_of, range(count))))
         where = "The generated data"
         return cls(
             where, images, scenes.REGIONS, scenes.WIDTH, scenes.WORDS, True, False, paragraphs

@@ -34,11 +34,13 @@ class SplitDecoder:
     def __init__(
         self, model: Model, decoder: Decoder, precision: str, batch_size: int, seed: int = 0
     ) -> None:
-        def run(variables: PyTree, images: jax.Array, regions: Regions) -> jax.Array:
+        def run(
+            variables: PyTree, images: jax.Array, seeds: jax.Array, regions: Regions
+        ) -> jax.Array:
             bound = bind(model, variables, precision)
-            return generate(bound, Regions(*regions), decoder, fold(seed, images))[0].tokens[:, 0]
+            return generate(bound, Regions(*regions), decoder, fold(seeds, images))[0].tokens[:, 0]
 
-        self.program, self._size = devices.parallel(run), batch_size
+        self.program, self._size, self._seed = devices.parallel(run), batch_size, seed
 
     def __call__(self, variables: PyTree, split: Split) -> Decoded:
         """`variables` are replicated. Every host gets all the captions."""
@@ -46,7 +48,8 @@ class SplitDecoder:
 
         def load(batch: int) -> tuple:
             images = shard.take(np.arange(batch * size, min((batch + 1) * size, len(split))), size)
-            return devices.scatter((images, split.read(images)))
+            seeds = np.full(len(images), self._seed, np.uint32)
+            return devices.scatter((images, seeds, split.read(images)))
 
         batches, parts, times = range(math.ceil(len(split) / size)), [], [time.perf_counter()]
         quiet = None if hosts.is_leader() else True

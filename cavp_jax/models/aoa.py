@@ -80,6 +80,8 @@ class AoANet(Model):
         require(self, "hidden embedding attention_heads", fractions="dropout refiner_dropout")
         if self.hidden % self.attention_heads:
             raise ValueError("hidden must be a multiple of attention_heads")
+        if self.layers < 0:
+            raise ValueError("layers must be 0 or more")
         return self
 
     def setup(self) -> None:

@@ -48,6 +48,8 @@ class CAAG(Model):
         normalize: Divide Eq. 8 by 1 + λ. Without it, beam search gains log(1 + λ) a word.
         hard: Attend to one sampled position, with a straight-through gradient (CAAG-H).
         mask_at_inference: Hide the draft's word at the current position when decoding too.
+        residual: Eq. 7 gives a correction to the primary network's logits, which starts at zero.
+            Without that, the head must learn the language from Eq. 12, which does not teach it.
     """
 
     primary: Model
@@ -56,12 +58,15 @@ class CAAG(Model):
     normalize: bool = True
     hard: bool = False
     mask_at_inference: bool = False
+    residual: bool = False
 
     def setup(self) -> None:
         self.semantic = Attention(self.attention)
         self.lstm = LSTM(self.width)  # LSTM₃
         self.input_share = share(self.width)
-        self.classifier = Linear(self.classes, per_row=True)
+        self.classifier = Linear(
+            self.classes, bias=not self.residual, per_row=True, starts_at_zero=self.residual
+        )
 
     @property
     def width(self) -> int:
@@ -97,7 +102,7 @@ class CAAG(Model):
         is_word = draft != 0
         words = self.primary.word_vectors(draft)
         keys = self.semantic.key(words, live=is_word)
-        # In training the draft is the target, so a step may not see the word that it predicts.
+        # Where the draft is the target, a step may not see the word that it predicts.
         steps = draft.shape[-1]
         masked = jnp.eye(steps, dtype=bool) & (training or self.mask_at_inference)
         visible = is_word[None] & ~masked[:, None, None]
@@ -159,6 +164,8 @@ class CAAG(Model):
         heads = {"word": self.logits(output)}
         if output.auxiliary is not None:
             heads["auxiliary"] = self.classifier(output.auxiliary)  # Eq. 7
+            if self.residual:
+                heads["auxiliary"] += jax.lax.stop_gradient(heads["word"])
         return heads
 
     def log_probs(self, output: Output) -> Float[Array, "*rows classes"]:

@@ -26,12 +26,14 @@ class Linear(nn.Module):
             ended caption's result is never used. Training and decoding then skip such rows, and
             compute the gradient after the loop. Not for use inside a Flax transform.
         fan_in: Replaces the input's width in the initialiser's scale.
+        starts_at_zero: The first weights are zeros.
     """
 
     width: int
     bias: bool = True
     fan_in: int | None = None
     per_row: bool = False
+    starts_at_zero: bool = False
 
     @nn.compact
     def __call__(
@@ -45,7 +47,8 @@ class Linear(nn.Module):
         Where `live` is false the result does not matter, and may be skipped.
         """
         x = jnp.concatenate(inputs, axis=-1)
-        initializer = _uniform(self.fan_in or x.shape[-1])
+        fan_in = self.fan_in or x.shape[-1]
+        initializer = nn.initializers.zeros if self.starts_at_zero else _uniform(fan_in)
         kernel = self.param("kernel", initializer, (x.shape[-1], self.width))
         if self.per_row and live is None:
             y = fast.hinted_product(self, x, kernel)

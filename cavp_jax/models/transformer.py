@@ -98,6 +98,8 @@ class Transformer(Model):
         require(self, positive="hidden attention_heads", fractions="dropout feature_dropout")
         if self.hidden % self.attention_heads or self.hidden % 2 or self.decoder_layers < 1:
             raise ValueError("hidden must be an even multiple of attention_heads, with a decoder")
+        if self.encoder_layers < 0:
+            raise ValueError("encoder_layers must be 0 or more")
         return self
 
     def setup(self) -> None:

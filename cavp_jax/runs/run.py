@@ -21,6 +21,7 @@ from cavp_jax.runs.checkpoints import Checkpoints
 from cavp_jax.settings import Data, Settings
 
 FORMAT = 2
+EDITION = 2  # Of the bundled configs: see editions.py.
 MANIFEST = "run.json"
 
 
@@ -30,6 +31,7 @@ class Run:
         self.folder = epath.Path(folder)
         remedy = "Give a folder that `cavp-jax train` or `cavp-jax import` wrote."
         self.manifest = files.read_manifest(folder, MANIFEST, FORMAT, remedy)
+        self.edition: int = self.manifest.get("edition", 1)
         self.features: dict[str, Any] = self.manifest["features"]
         self.config = config or stored_config(self.manifest["config"])
         self.settings = Settings.of(self.config)
@@ -42,7 +44,8 @@ class Run:
         packages = ("jax", "flax", "optax", "orbax-checkpoint", "numpy")
         versions = {name: importlib.metadata.version(name) for name in packages}
         versions["cavp-jax"] = cavp_jax.__version__
-        manifest = {"format": FORMAT, "config": config.to_dict(), "versions": versions} | facts
+        manifest = {"format": FORMAT, "edition": EDITION, "config": config.to_dict()}
+        manifest |= {"versions": versions} | facts
         files.write_json(epath.Path(folder) / "vocabulary.json", vocabulary.words)
         files.write_json(epath.Path(folder) / MANIFEST, manifest, indent=1)
         return cls(folder)
@@ -77,16 +80,34 @@ class Run:
     def final_phase(self) -> str:
         return "scst" if self.best["scst"].numbers() else "xe"
 
+    def validation_score(self, phase: str) -> float | None:
+        """Of a phase's best weights, if it has any and there was validation data."""
+        numbers = self.best[phase].numbers()
+        return self.best[phase].notes(numbers[-1]).get("val_cider") if numbers else None
+
+    @property
+    def default_phase(self) -> str:
+        """The phase that validated best. Runs of the first edition keep to their last phase."""
+        if self.edition > 1:
+            xe, scst = self.validation_score("xe"), self.validation_score("scst")
+            if xe is not None and scst is not None and xe > scst:
+                return "xe"
+        return self.final_phase
+
+    def phase_of(self, which: str | None) -> str:
+        """The phase that trained the weights of this name."""
+        return self.final_phase if which == "last" else which or self.default_phase
+
     def decoding_model(self, which: str | None = None) -> Model:
         """The model, without CAAG's auxiliary head if these weights have not trained it."""
-        phase = which if which in self.best else self.final_phase
+        phase = self.phase_of(which)
         if self.settings.caag.enabled and phase == "xe" and not self.settings.xe.auxiliary_weight:
             return self.model.clone(mix=0.0)
         return self.model
 
     def variables(self, which: str | None = None) -> PyTree:
-        """The best weights of `xe` or `scst`, or the `last`. By default, the later phase's best."""
-        which = which or self.final_phase
+        """The best weights of `xe` or `scst`, or the `last`. By default, the better phase's."""
+        which = which or self.default_phase
         if which not in ("xe", "scst", "last"):
             raise UserError(f"There are no weights called {which!r}. Choose xe, scst or last.")
         found = (self.last if which == "last" else self.best[which]).latest()
@@ -142,7 +163,7 @@ class Run:
         facts = {"features": self.features, "data": data and data | {"dir": "data"}}
         with files.new_folder(out) as folder:
             copy = Run.create(folder, config, self.vocabulary, exported=True, **facts)
-            best = copy.best[which if which in self.best else self.final_phase]
+            best = copy.best[self.phase_of(which)]
             best.save(0, variables, {})
             best.wait()
 

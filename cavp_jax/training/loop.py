@@ -8,12 +8,11 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 from etils import epath
-from jaxtyping import PyTree
 from tqdm import tqdm
 
 from cavp_jax import devices, files, hosts
@@ -23,6 +22,7 @@ from cavp_jax.runs.run import Run
 from cavp_jax.training.optimizer import TrainState
 from cavp_jax.training.phases import Phase
 from cavp_jax.training.steps import Controls, Report
+from cavp_jax.training.validation import Validate
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ def _traced(folder: epath.Path) -> Iterator[None]:
 
 class Loop:
     def __init__(
-        self, run: Run, phase: Phase, progress: Progress, validate: Callable[[PyTree], float] | None
+        self, run: Run, phase: Phase, progress: Progress, validate: Validate | None
     ) -> None:
         self.run, self.phase, self.progress, self.validate = run, phase, progress, validate
         self.runtime, self.per_epoch = run.settings.runtime, phase.batches.steps_per_epoch
@@ -154,7 +154,8 @@ class Loop:
 
     def _end_epoch(self, state: TrainState) -> None:
         progress, settings = self.progress, self.phase.settings
-        score = self.validate(state.variables) if self.validate else None
+        scores = self.validate(state.variables) if self.validate else {}
+        score = scores.get("val_cider")
         rate = float(self.phase.optimizer.rate(progress.step - 1)) * progress.rate_scale
         if score is None or progress.best is None or score > progress.best:
             progress.best, progress.stalled = score, 0
@@ -167,7 +168,7 @@ class Loop:
             progress.rate_scale, progress.stalled = progress.rate_scale * settings.decay_rate, 0
         self._tick()
         row = {"learning_rate": rate, "seconds": round(progress.seconds, 1)}
-        self._write(progress.step, row | ({} if score is None else {"val_cider": score}))
+        self._write(progress.step, row | scores)
         summary = "" if score is None else f", validation CIDEr {100 * score:.1f}"
         first_step, first_seconds = self._began
         pace = (progress.seconds - first_seconds) / (progress.step - first_step)

@@ -67,7 +67,7 @@ class Phase:
         rate = schedule(settings, self.name, self.batches.steps_per_epoch)
         self.optimizer = Optimizer(setup.optimization, rate, setup.model.projection_names)
         precision = devices.precision(setup.runtime.precision)
-        self._shared = setup.model, self.optimizer, precision, setup.runtime.accumulate, setup.seed
+        self._shared = setup.model, self.optimizer, precision, setup.runtime.accumulate
 
     def load(self, step: int) -> Loaded:
         batch = self.batches(step)

@@ -19,6 +19,7 @@ from cavp_jax.data.codec import Codec, cut_share
 from cavp_jax.data.dataset import Dataset
 from cavp_jax.errors import UserError
 from cavp_jax.models.build import count_parameters, variable_shapes
+from cavp_jax.runs import editions
 from cavp_jax.runs.run import MANIFEST, Run
 from cavp_jax.settings import DEFAULTS, Data, Runtime, Settings
 from cavp_jax.training import preflight, startup, transfer
@@ -26,7 +27,7 @@ from cavp_jax.training.loop import Loop, Progress
 from cavp_jax.training.optimizer import TrainState
 from cavp_jax.training.phases import Phase, make_phases
 from cavp_jax.training.results import score_run
-from cavp_jax.training.validation import Validator
+from cavp_jax.training.validation import Validator, comment_on
 
 log = logging.getLogger(__name__)
 
@@ -40,14 +41,17 @@ def start(runtime: Runtime) -> None:
 
 
 def train_and_score(config: ConfigDict, workdir: files.PathLike) -> dict[str, Any]:
-    config, folder = make_config(config), epath.Path(workdir)
+    folder = epath.Path(workdir)
+    config = editions.as_begun(make_config(config), folder)
     settings = Settings.of(config)
     start(settings.runtime)
     facts = preflight.check_run(config, folder)
     for caution in preflight.cautions(settings.evaluation, facts):
         log.warning(caution)
     try:
-        return _run(config, folder)
+        results = _run(config, folder)
+        hosts.on_leader(lambda: comment_on(Run(folder)))
+        return results
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
         if not devices.is_out_of_memory(error):
             raise
@@ -98,8 +102,7 @@ def _train(run: Run, dataset: Dataset) -> None:
 def _validator(run: Run, phase: str, dataset: Dataset, codec: Codec) -> Validator:
     settings = run.settings
     split = dataset.split("val", max_regions=settings.data.max_regions)
-    precision = devices.precision(settings.runtime.precision)
-    return Validator(run.decoding_model(phase), split, codec, settings.evaluation, precision)
+    return Validator(run.decoding_model(phase), split, codec, settings)
 
 
 def _starting_point(run: Run, dataset: Dataset, phase: Phase) -> tuple[TrainState | None, Progress]:
@@ -134,7 +137,9 @@ def _starting_point(run: Run, dataset: Dataset, phase: Phase) -> tuple[TrainStat
 def shared_phase(config: ConfigDict) -> ConfigDict:
     """The config of a cross-entropy phase alone, without what cannot change its result."""
     values = config.to_dict()
-    unused = ["label", "scst", "decode", *(() if config.xe.auxiliary_weight else ["caag"])]
+    unused = ["label", "scst"]
+    unused += [] if config.xe.auxiliary_weight else ["caag"]
+    unused += ["decode"] if config.evaluation.validation_beam else []
     values |= {name: DEFAULTS[name] for name in unused}
     return stored_config(values, {"scst.epochs": 0, "xe.shared": False, "evaluation.splits": ()})
 
@@ -166,7 +171,7 @@ def _share_cross_entropy(run: Run, dataset: Dataset) -> None:
     source, fresh = Run(folder), transfer.fresh_variables(run, dataset)
     number, _, notes = source.last.latest()  # type: ignore[misc]
     best: PyTree = transfer.take_over(run, fresh, source, "xe")
-    run.best["xe"].save(number, best, {})
+    run.best["xe"].save(number, best, {"val_cider": source.validation_score("xe")})
     run.best["xe"].wait()
     if hosts.is_leader():
         files.write_bytes(run.folder / "metrics.jsonl", (folder / "metrics.jsonl").read_bytes())

@@ -84,6 +84,9 @@ def _check_settings(settings: Settings, model: Model) -> None:
         "scst.baseline=mean needs scst.samples of 2 or more": (
             scst.baseline == "mean" and scst.samples < 2
         ),
+        "scst.sampler=beam needs a sentence model, and scst.samples of 2 or more": (
+            scst.epochs and scst.sampler == "beam" and (paragraphs or scst.samples < 2)
+        ),
         "xe.cloning_weight needs CAVP's output head": (xe.cloning_weight and not model.cloned_head),
         "xe.sampling_cap must be 0 for a paragraph model": (
             paragraphs and xe.sampling_cap and xe.sampling_step

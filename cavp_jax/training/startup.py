@@ -59,9 +59,10 @@ def open_run(config: ConfigDict, folder: epath.Path, dataset: Dataset) -> Run:
         vocabulary = old.vocabulary
     else:
         vocabulary = _vocabulary(Settings.of(config), dataset)
+    kept = {"edition": old.edition} if old else {}
     hosts.barrier("checked")
     if hosts.is_leader():
-        Run.create(folder, config, vocabulary, features=dataset.features, data=data)
+        Run.create(folder, config, vocabulary, features=dataset.features, data=data, **kept)
     hosts.barrier("created")
     return Run(folder, config)  # Each host has its own `runtime`.
 

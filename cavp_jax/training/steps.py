@@ -14,15 +14,16 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
 from cavp_jax.data.batches import Batch
+from cavp_jax.decoding.beam import Beam
 from cavp_jax.decoding.generate import Decoder, Sampling, force, steps_first, write
 from cavp_jax.decoding.paragraph import Captions, Forced
 from cavp_jax.decoding.rollout import scheduled_inputs
-from cavp_jax.decoding.sentence import begin
+from cavp_jax.decoding.sentence import Tokens, begin
 from cavp_jax.models.bound import Bound, bind
 from cavp_jax.models.forward import Forward
 from cavp_jax.models.protocol import DEVICE_AXIS, Memory, Model, Regions
 from cavp_jax.models.seeds import Seed, fold, spread
-from cavp_jax.settings import CrossEntropyPhase, SelfCriticalPhase
+from cavp_jax.settings import CrossEntropyPhase, Phase, SelfCriticalPhase
 from cavp_jax.training.losses import Scalar
 from cavp_jax.training.objectives import Metrics, mean, objective, stop_loss
 from cavp_jax.training.optimizer import Optimizer, TrainState
@@ -83,13 +84,13 @@ class Steps:
     optimizer: Optimizer
     precision: str
     accumulate: int
-    seed: int
+    settings: Phase
 
     name: ClassVar[str]
 
     def _seed(self, state: TrainState, batch: Batch) -> Seed:
         """One for each image."""
-        return fold(fold(fold(self.seed, self.name), state.step), batch.images)
+        return fold(fold(fold(batch.seeds, self.name), state.step), batch.images)
 
     def _parts(self, tree: PyTree) -> PyTree:
         return jax.tree.map(lambda x: x.reshape(self.accumulate, -1, *x.shape[1:]), tree)
@@ -103,6 +104,27 @@ class Steps:
             lambda part: run(model, part, self._seed(state, part)), self._parts(batch)
         )
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), results)
+
+    def _greedy_drafts(self, state: TrainState, batch: Batch) -> Tokens | None:
+        """What CAAG's auxiliary head reads at inference, if it is to learn from that."""
+
+        def run(model: Bound, batch: Batch, seed: Seed) -> Tokens:
+            memory, live = model.encode(_regions(batch), None), jnp.asarray(batch.images) >= 0
+            return write(model, memory, live, Decoder(batch.targets.tokens.shape[-1]))[0].tokens
+
+        wanted = self.settings.auxiliary_weight and self.settings.draft == "greedy"
+        if not wanted or not self.model.defines("with_draft"):
+            return None
+        return self._without_gradient(run, state, batch)
+
+    def _with_draft(
+        self, model: Bound, memory: Memory, target: Captions, greedy: Tokens | None
+    ) -> Memory:
+        if not self.settings.auxiliary_weight:
+            return memory
+        if greedy is None:
+            return model.with_draft(memory, target.tokens, True)
+        return model.with_draft(memory, greedy, False)
 
     def _update(
         self, loss: Loss, state: TrainState, batch: Batch, extra: PyTree, controls: Controls
@@ -154,10 +176,9 @@ class CrossEntropySteps(Steps):
             start = begin(model, memory, truth.live, steps, spread(seed, rows))
             return scheduled_inputs(model, start, truth.tokens, Controls(*controls).sampling)
 
-        def loss(model: Bound, memory: Memory, batch: Batch, seed: Seed, inputs: Any) -> tuple:
-            truth = _truth(batch)
-            if self.settings.auxiliary_weight:
-                memory = model.with_draft(memory, truth.tokens, True)
+        def loss(model: Bound, memory: Memory, batch: Batch, seed: Seed, extra: Any) -> tuple:
+            truth, (inputs, drafts) = _truth(batch), extra
+            memory = self._with_draft(model, memory, truth, drafts)
             forward, metrics = _forward(model, force(model, memory, truth, seed, inputs), truth)
             if head := self.model.cloned_head:
                 expert = steps_first(jnp.asarray(batch.targets.roles, jnp.int32))
@@ -166,7 +187,8 @@ class CrossEntropySteps(Steps):
             return total / tokens, metrics | logged
 
         inputs = self._without_gradient(draw_inputs, state, batch) if scheduled else None
-        return self._update(loss, state, batch, inputs, Controls(*controls))
+        extra = inputs, self._greedy_drafts(state, batch)
+        return self._update(loss, state, batch, extra, Controls(*controls))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -185,9 +207,15 @@ class SelfCriticalSteps(Steps):
         return {level: weight for level, weight in weights.items() if weight}
 
     def sample(self, state: TrainState, batch: Batch) -> dict[str, Captions]:
-        """Draws from the policy, with dropout on."""
-        sampler = dataclasses.replace(self.decoder, strategy=Sampling(self.settings.samples))
-        return self._rollouts(state, batch, sampler, dropout=True)
+        """Draws from the policy with dropout on, or finds its likeliest captions with it off."""
+        count, at_random = self.settings.samples, self.settings.sampler == "random"
+        strategy = (
+            Sampling(count, self.settings.temperature)
+            if at_random
+            else Beam(count, n_best=count, length_penalty=1.0)
+        )
+        sampler = dataclasses.replace(self.decoder, strategy=strategy)
+        return self._rollouts(state, batch, sampler, dropout=at_random)
 
     def greedy(self, state: TrainState, batch: Batch) -> dict[str, Captions]:
         """The baseline, with dropout off."""
@@ -199,13 +227,14 @@ class SelfCriticalSteps(Steps):
         reference_tokens = _token_count(_truth(batch))
         tokens = {level: _token_count(episode.samples) for level, episode in episodes.items()}
 
-        def loss(model: Bound, memory: Memory, batch: Batch, seed: Seed, episodes: Any) -> tuple:
+        def loss(model: Bound, memory: Memory, batch: Batch, seed: Seed, extra: Any) -> tuple:
             total, metrics, truth = jnp.float32(0), Metrics(), _truth(batch)
+            episodes, drafts = extra
             for level, weight in self.levels.items():
                 after, prefix = (truth, "sentence_") if level == SENTENCE else (None, "")
-                value, logged = self._replay(
-                    model, memory, episodes[level], fold(seed, level), after
-                )
+                episode = episodes[level]
+                drafted = self._with_draft(model, memory, episode.samples, drafts)
+                value, logged = self._replay(model, drafted, episode, fold(seed, level), after)
                 total += weight * value / tokens[level]
                 metrics |= {prefix + name: metric for name, metric in logged.items()}
             if self.model.writes_paragraphs and self.settings.stop_weight:
@@ -217,7 +246,8 @@ class SelfCriticalSteps(Steps):
                 metrics |= logged
             return total, metrics
 
-        return self._update(loss, state, batch, episodes, Controls(*controls))
+        extra = episodes, self._greedy_drafts(state, batch)
+        return self._update(loss, state, batch, extra, Controls(*controls))
 
     def _rollouts(self, state: TrainState, batch: Batch, decoder: Decoder, dropout: bool) -> dict:
         def run(model: Bound, batch: Batch, seed: Seed) -> dict[str, Captions]:
@@ -236,8 +266,6 @@ class SelfCriticalSteps(Steps):
     ) -> tuple[Scalar, Metrics]:
         """Reads the samples again, with the dropout that they were drawn under, for their loss."""
         samples = episode.samples
-        if self.settings.auxiliary_weight:
-            memory = model.with_draft(memory, samples.tokens, True)
         forward, metrics = _forward(
             model, force(model, memory, samples, seed, after=after), samples
         )
