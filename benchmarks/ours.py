@@ -170,7 +170,7 @@ class Ours:
         program = SplitDecoder(self.model, decoder, self.precision, self.images).program
         arguments = (
             devices.replicate(self.variables),
-            *devices.scatter((self.batch.images, self.batch.regions)),
+            *devices.scatter((self.batch.images, self.batch.seeds, self.batch.regions)),
         )
 
         def run(times: int) -> np.ndarray:

@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 # Imported on first use, so that `--help` and `score` do not wait for JAX.
 _HOMES = {
     "Captioner": "cavp_jax.captioner",
+    "Description": "cavp_jax.captioner",
     "Row": "cavp_jax.tables.definition",
     "Table": "cavp_jax.tables.definition",
     "UserError": "cavp_jax.errors",

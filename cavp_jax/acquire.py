@@ -11,7 +11,8 @@ from cavp_jax import files
 from cavp_jax.data import downloads
 from cavp_jax.data.captions import read_captions
 from cavp_jax.data.facts import DataFacts
-from cavp_jax.data.features import read_features
+from cavp_jax.data.feature_files import read_features
+from cavp_jax.data.matching import Images, joined
 from cavp_jax.data.prepare import prepare, warn_skipped
 from cavp_jax.data.sources import SOURCES, Source
 from cavp_jax.data.splits import assign_splits
@@ -152,6 +153,6 @@ class Acquisition:
                 entries, folders, self.recipe, self.out, paragraphs=source.paragraphs, tag=tag
             )
         else:
-            features = read_features([self.folder / source.features])
+            features = joined(read_features([self.folder / source.features]), Images(entries))
             manifest = prepare(entries, features, self.out, paragraphs=source.paragraphs, tag=tag)
         warn_skipped(manifest)

@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import pathlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -14,9 +15,10 @@ from PIL import Image
 
 from cavp_jax import devices
 from cavp_jax.config import stored_config
-from cavp_jax.data.features import Features, checked
+from cavp_jax.data.features import Damaged, Features, checked, undamaged
 from cavp_jax.data.records import RegionArrays
 from cavp_jax.decoding.attention import Attended, attended
+from cavp_jax.decoding.beam import Beam
 from cavp_jax.decoding.generate import Decoder, generate
 from cavp_jax.errors import UserError
 from cavp_jax.files import PathLike
@@ -28,8 +30,9 @@ from cavp_jax.models.seeds import fold
 from cavp_jax.report import attention
 from cavp_jax.report.explanation import Explanation
 from cavp_jax.runs.run import Run
+from cavp_jax.runs.sources import STARTER, open_run
 from cavp_jax.settings import Settings
-from cavp_jax.vision.photos import Photo, open_photo
+from cavp_jax.vision.photos import Photo, find_photos, open_photo
 from cavp_jax.vision.recipe import Recipe
 
 if TYPE_CHECKING:  # The Hub's client is imported only when there are photographs.
@@ -41,6 +44,16 @@ _BATCH = 32
 class Scored(NamedTuple):
     text: str
     score: float  # The log-probability, with any length penalty.
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """A photograph's caption."""
+
+    path: str | None  # None for a PIL image or an array.
+    sentence: str  # As a person would write it.
+    caption: str  # The lower-case words that are scored.
+    log_probability: float
 
 
 class Captioner:
@@ -64,20 +77,30 @@ class Captioner:
 
     @classmethod
     def load(cls, *runs: PathLike, weights: str | None = None, **decode: Any) -> "Captioner":
-        """Opens run folders.
+        """Opens trained models. With no run, it opens the starter.
 
         Args:
-            runs: One run, or several with the same vocabulary for an ensemble.
-            weights: `xe` or `scst` for that phase's best, or `last`. By default the later phase's.
+            runs: A folder or a Hugging Face repository's id; or several with the same vocabulary,
+                for an ensemble.
+            weights: `xe` or `scst` for that phase's best, or `last`. By default the better phase's.
             decode: Fields of `config.decode`, such as `beam=3`.
         """
-        if not runs:
-            raise UserError("Captioner.load needs a run folder.")
-        return cls([Run(run) for run in runs], weights, **decode)
+        return cls([open_run(run) for run in runs or [STARTER]], weights, **decode)
 
     def caption(self, photo: Photo) -> str:
         """The caption of a photograph: a path, a PIL image, or an array of height × width × 3."""
         return next(self.stream([self._extract(open_photo(photo))]))[1][0].text
+
+    def describe(self, photos: Photo | Iterable[Photo]) -> Iterator[Description]:
+        """Captions photographs, and those in folders, in batches and in order.
+
+        It yields each as it is ready. A broken file is skipped, with a warning.
+        """
+        is_one = _is_path(photos) or isinstance(photos, Image.Image)
+        if is_one or getattr(photos, "ndim", 4) < 4:
+            photos = [photos]  # type: ignore[list-item]
+        images = undamaged(self._extract_all(photos))  # type: ignore[arg-type]
+        return (found[0] for _, found in self.descriptions(images))
 
     def explain(self, *photos: Photo) -> Explanation:
         """The captions, with where the model looked. `save` it, or show it in a notebook."""
@@ -101,6 +124,21 @@ class Captioner:
 
         recipes = [Recipe.stored(run.features.get("source"), run.folder) for run in self.runs]
         return make_extractor(recipes[0])
+
+    def extract(self, photos: Mapping[str, pathlib.Path]) -> Iterator[Features | Damaged]:
+        from cavp_jax.vision.extraction import extract
+
+        return extract(self.extractor, photos)
+
+    def _extract_all(self, photos: Iterable[Photo]) -> Iterator[Features | Damaged]:
+        for are_paths, group in itertools.groupby(photos, _is_path):
+            if are_paths:
+                yield from self.extract(find_photos(group))  # type: ignore[arg-type]
+                continue
+            canvases = (self.extractor.canvas(open_photo(photo)) for photo in group)
+            size = self.extractor.batch_size()
+            while batch := list(itertools.islice(canvases, size)):
+                yield from (Features("", "", *pair) for pair in self.extractor(batch, size))
 
     def _extract(self, image: Image.Image) -> Features:
         values, boxes = self.extractor([self.extractor.canvas(image)])[0]
@@ -131,25 +169,49 @@ class Captioner:
             steps = attention.paragraph_steps(sentences, levels, boxes, over_words)
         image.thumbnail((900, 900))
         name = os.path.basename(photo) if isinstance(photo, str | os.PathLike) else "photograph"
-        return attention.Reading(name, image, vocabulary.decode(tokens.tolist()), steps)
+        caption, sentence = vocabulary.decode(tokens.tolist()), self._sentence(tokens.tolist())
+        return attention.Reading(name, image, caption, sentence, steps)
 
     def decoder(self, n_best: int = 1) -> Decoder:
         return make_decoder(self.settings.decode, self.run.vocabulary, self.run.limits, n_best)
 
     def stream(
-        self, images: Iterable[Features], n_best: int = 1, seed: int = 0
+        self, images: Iterable[Features], n_best: int = 1, seed: int = 0, sentences: bool = False
     ) -> Iterator[tuple[str, list[Scored]]]:
         """Each image's key with its captions, best first."""
-        decoder, remaining, done = self.decoder(n_best), iter(images), 0
+        for item, tokens, scores in self._decode(images, n_best, seed):
+            texts = map(
+                self._sentence if sentences else self.run.vocabulary.decode, tokens.tolist()
+            )
+            yield item.key, [Scored(*pair) for pair in zip(texts, scores.tolist(), strict=True)]
+
+    def descriptions(
+        self, images: Iterable[Features], n_best: int = 1, seed: int = 0, done: int = 0
+    ) -> Iterator[tuple[Features, list[Description]]]:
+        """Each image with its captions, best first. `done` images came before, in an earlier go."""
+        decode, strategy = self.run.vocabulary.decode, self.decoder().strategy
+        for item, tokens, scores in self._decode(images, n_best, seed, done):
+            if isinstance(strategy, Beam) and not self.model.writes_paragraphs:
+                scores = strategy.log_probability(scores, tokens)
+            pairs, path = zip(tokens.tolist(), scores.tolist(), strict=True), item.where or None
+            yield item, [Description(path, self._sentence(row), decode(row), p) for row, p in pairs]
+
+    def _sentence(self, tokens: list) -> str:
+        return self.run.style.write(self.run.vocabulary.spell(tokens))
+
+    def _decode(
+        self, images: Iterable[Features], n_best: int, seed: int, done: int = 0
+    ) -> Iterator[tuple[Features, Any, Any]]:
+        """Each image with the tokens and the scores of the captions that were found."""
+        decoder, remaining = self.decoder(n_best), iter(images)
         while batch := list(itertools.islice(remaining, _BATCH)):
             regions = self.regions(batch, 1 if len(batch) == 1 and not done else _BATCH)
             seeds = np.uint32(seed), np.arange(done, done + len(regions.mask), dtype=np.uint32)
             result = _generate(self.model, decoder, self.precision, self.on_device, regions, *seeds)
             done += len(batch)
             for item, tokens, scores in zip(batch, *jax.device_get(result), strict=False):
-                texts = map(self.run.vocabulary.decode, tokens.tolist())
-                found = [Scored(*pair) for pair in zip(texts, scores.tolist(), strict=True)]
-                yield item.key, [c for c in found if np.isfinite(c.score)] or found[:1]
+                found = max(np.isfinite(scores).sum(), 1)
+                yield item, tokens[:found], scores[:found]
 
     @functools.cached_property
     def on_device(self) -> Any:
@@ -172,6 +234,10 @@ class Captioner:
                     f"{image.where} has values too large for this run. Check its source."
                 )
         return Regions(*batch)  # type: ignore[arg-type]
+
+
+def _is_path(photo: object) -> bool:
+    return isinstance(photo, str | os.PathLike)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -75,22 +75,35 @@ def readable_size(count: float) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{max(count / 1e6, 1):,.0f} MB"
 
 
-def read_text(path: PathLike) -> str:
+def read_text(path: PathLike, encoding: str = "utf-8", flag: str = "") -> str:
+    """`flag` is the one with which the user could name another encoding."""
     file = existing(path)
     if file.is_dir():
         raise UserError(f"{path} is a folder. Name a file in it.")
     if size(file) > MAX_TEXT_BYTES:
         raise UserError(f"{path} is over the limit of 2 GiB for a text file. Split it.")
+    remedy = "Save it as UTF-8"
+    remedy += f", or name its encoding, as in {flag} cp1252 or {flag} utf-16." if flag else "."
     try:
-        text = file.read_bytes().decode("utf-8-sig")
+        text = file.read_bytes().decode(encoding).removeprefix("\ufeff")
+    except LookupError as error:
+        raise UserError(f"{flag}: there is no text encoding called {encoding}.") from error
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise UserError(
-            f"{path}, line {line}: this is not UTF-8 text. Save it as UTF-8."
-        ) from error
+        where = f"{path}, line {line}"
+        raise UserError(f"{where}: this is not {encoding.upper()} text. {remedy}") from error
     if "\0" in text:
-        raise UserError(f"{path} holds NUL characters, so it is not UTF-8 text. Save it as UTF-8.")
+        raise UserError(f"{path} holds NUL characters: it is not {encoding.upper()} text. {remedy}")
     return text
+
+
+def visible_files(folder: pathlib.Path) -> list[pathlib.Path]:
+    """In a folder on this machine and its subfolders, in order, without the hidden ones."""
+    found = []
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = [name for name in folders if name[0] != "."]
+        found += [pathlib.Path(parent, name) for name in names if name[0] != "."]
+    return sorted(found)
 
 
 def parse_json(text: str, where: object, object_hook: Callable | None = None) -> Any:

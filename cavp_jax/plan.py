@@ -1,8 +1,10 @@
-"""What one command trains: a run or a table's rows, and the data that they still need."""
+"""What one command trains: a run, a sweep or a table's rows, and the data that they still need."""
 
 import dataclasses
+import itertools
 import pathlib
-from collections.abc import Mapping, Sequence
+import urllib.parse
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from etils import epath
@@ -10,10 +12,10 @@ from ml_collections import ConfigDict
 
 from cavp_jax import hosts
 from cavp_jax.acquire import Acquisition, Origin
-from cavp_jax.config import load_config
+from cavp_jax.config import flatten, load_config
 from cavp_jax.data.facts import DataFacts
 from cavp_jax.data.tagging import Tagger
-from cavp_jax.errors import UserError
+from cavp_jax.errors import UserError, some
 from cavp_jax.runs import editions
 from cavp_jax.settings import Settings
 from cavp_jax.tables.definition import Table, load_table
@@ -44,9 +46,10 @@ class Verdict(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Plan:
     jobs: list[Job]
-    folder: str  # Of the one run, or of all the rows.
+    folder: str  # Of the one run, or of all of them.
     table: Table | None
     origin: Origin | None  # Where missing data comes from; None if it may not be fetched.
+    has_many: bool = False  # It is a table or a sweep, even if that comes to one run.
 
     @classmethod
     def of(
@@ -55,25 +58,29 @@ class Plan:
         overrides: Mapping[str, Any],
         workdir: str | None,
         origin: Origin | None,
-        seeds: Sequence[int] = (),
+        sweep: Mapping[str, Sequence[Any]] | None = None,
     ) -> "Plan":
-        """`name` is what `--config` takes. A table's rows are trained once for each of `seeds`."""
-        if seeds and (not name.endswith(":all") or "seed" in overrides):
-            raise UserError("--seeds is for TABLE:all, in place of --config.seed.")
-        if not name.endswith(":all"):
+        """`name` is what `--config` takes. Each run is trained for every combination in `sweep`."""
+        sweep = sweep or {}
+        if twice := sweep.keys() & overrides.keys():
+            raise UserError(f"config.{some(twice)} is both swept and set. Leave out either.")
+        if name.endswith(":all"):
+            name, parent = name.removesuffix(":all"), workdir or "runs"
+            table = load_table(name)
+            names = [f"{name}:{row}" for row in table.names]
+        elif sweep:
+            table, names, parent = None, [name], workdir or "runs"
+        else:
             config = load_config(name, overrides)
             workdir = workdir or f"runs/{_seeded(_run_name(name, config), config.seed)}"
             return cls([Job.of(config.label or name, config, workdir)], workdir, None, origin)
-        name, parent = name.removesuffix(":all"), workdir or "runs"
-        table, jobs = load_table(name), []
-        for seeding in [{"seed": seed} for seed in dict.fromkeys(seeds)] or [{}]:
-            for row in table.names:
-                config = load_config(f"{name}:{row}", {**overrides, **seeding})
-                folder = _seeded(row, config.seed)
-                jobs.append(
-                    Job.of(folder if seeds else row, config, f"{parent.rstrip('/')}/{folder}")
-                )
-        return cls(jobs, parent, table, origin)
+        jobs = {}
+        for values, own in itertools.product(itertools.product(*sweep.values()), names):
+            config = load_config(own, {**overrides, **dict(zip(sweep, values, strict=True))})
+            folder = _seeded(_run_name(own, config) + _swept(config, sweep), config.seed)
+            title = folder if sweep else config.label
+            jobs[folder] = Job.of(title, config, f"{parent.rstrip('/')}/{folder}")
+        return cls(list(jobs.values()), parent, table, origin, has_many=True)
 
     def acquisition(self, job: Job) -> Acquisition | None:
         """What must be fetched for a job, if anything must and may be."""
@@ -133,6 +140,13 @@ def _run_name(name: str, config: ConfigDict) -> str:
     if config.init_from == name:
         return f"{pathlib.Path(name).stem}-further"
     return config.label if ":" in name else pathlib.Path(name).stem
+
+
+def _swept(config: ConfigDict, fields: Iterable[str]) -> str:
+    """For a folder's name. It has the values as the config has them, so 1e-3 and 0.001 are one."""
+    values = dict(flatten(config))
+    texts = {field: urllib.parse.quote(str(values[field]), safe="") for field in fields}
+    return "".join(f"-{field}={text}" for field, text in texts.items() if field != "seed")
 
 
 def _seeded(name: str, seed: int) -> str:

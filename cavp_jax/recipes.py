@@ -35,8 +35,9 @@ FLICKR8K: Layer = {
         "learning_rate": 2e-4,
         "schedule": "cosine",
         "baseline": "mean",
+        "sampler": "beam",
     },
-    "decode": {"beam": 3},
+    "decode": {"beam": 3, "length_penalty": 1.0},
 }
 
 DEMO: Layer = {
@@ -88,7 +89,9 @@ AOA: Layer = {
     },
     "decode": {"beam": 2},
 }
-CAAG: Layer = {"caag.enabled": True, "decode.beam": 3}
+# To the letter, the auxiliary head learns no language in a short phase: docs/departures.md.
+LITERAL_CAAG: Layer = {"caag.enabled": True, "decode.beam": 3}
+CAAG: Layer = LITERAL_CAAG | {"caag.residual": True, "scst.draft": "greedy"}
 
 # The CAVP paper's §5.1.
 STANFORD: Layer = {

@@ -62,6 +62,7 @@ class Data(Section):
     min_count: int = 5  # Rarer words become UNK.
     count_all_splits: bool = False  # Count words in all splits, as the papers do.
     max_words: Count = 16  # In a sentence, for targets and for decoding.
+    max_characters: Count = 60  # In its place, for Chinese, Japanese or Thai that is not segmented.
     max_sentences: Count = 6  # For paragraph models.
     max_regions: int = 0  # Use each image's first so many; 0 for all.
     standardize: bool = False  # Give each feature mean 0 and deviation 1 on the training split.
@@ -142,8 +143,9 @@ class SelfCriticalPhase(Phase):
     decay_first: int = 18  # Epoch 55 of the whole run.
     losses: Names = ("self_critical",)
     auxiliary_weight: float = 1.0  # CAAG's γ.
-    samples: Count = 5  # For each image:
-    sampler: Literal["random", "beam"] = "random"  # drawn at random, or beam search's best.
+    samples: Count = 5  # For each image.
+    # beam takes beam search's best captions. One sample, or a paragraph, is always drawn at random.
+    sampler: Literal["random", "beam"] = "random"
     temperature: Positive = 1.0  # For drawing at random.
     start_from: Literal["best", "last"] = "best"  # The cross-entropy weights to start from.
     baseline: Literal["greedy", "mean"] = "greedy"  # mean: that of the image's other samples.
@@ -163,6 +165,7 @@ class Decode(Section):
     top_k: int = 0
     top_p: Positive = 1.0
     unknown: Literal["auto", "allow", "suppress"] = "auto"  # auto suppresses UNK in beam search.
+    min_words: int = 1  # With 0, a barely trained model's best caption is often the empty one.
     block_trigrams: bool = False
     block_bad_endings: bool = False
     constraints: Names = ()  # Plug-ins.

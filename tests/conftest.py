@@ -1,4 +1,5 @@
 import importlib.metadata
+import logging
 import os
 import pathlib
 import tempfile
@@ -87,3 +88,11 @@ def album(tmp_path_factory):
         )
     (folder / "captions.csv").write_text("\n".join(rows))
     return folder
+
+
+@pytest.fixture
+def logged(caplog, monkeypatch):
+    """What the package logs, whether or not a command has taken over its logger."""
+    monkeypatch.setattr(logging.getLogger("cavp_jax"), "propagate", True)
+    caplog.set_level(logging.INFO, "cavp_jax")
+    return caplog

@@ -3,15 +3,22 @@ import io
 import json
 import random
 
+import numpy as np
+import openpyxl
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from cavp_jax.data.captions import read_captions, read_names
+from cavp_jax.data.fields import Hints
+from cavp_jax.data.names import name_of
 from cavp_jax.data.splits import assign_splits
-from cavp_jax.data.text import Vocabulary, image_key, split_sentences, tokenize
+from cavp_jax.data.text import Vocabulary, split_sentences, tokenize
 from cavp_jax.errors import UserError
 
 PAIRS = [("7.jpg", "A dog, running."), ("7.jpg", 'The "café" dog'), ("cat.png", "A cat; asleep")]
 EXPECTED = {"7": [PAIRS[0][1], PAIRS[1][1]], "cat": [PAIRS[2][1]]}
+ROWS = [("7.jpg", *EXPECTED["7"]), ("cat.png", *EXPECTED["cat"], "")]
 
 
 def table(header, separator=",", pairs=PAIRS):
@@ -28,7 +35,7 @@ LAYOUTS = {
     ]}, indent=1),
     "coco": json.dumps({
         "images": [{"id": 7, "file_name": "COCO_val2014_000000000007.jpg"}, {"id": "cat"}],
-        "annotations": [{"image_id": image_key(n), "id": 1, "caption": c} for n, c in PAIRS],
+        "annotations": [{"image_id": name_of(n).stem, "id": 1, "caption": c} for n, c in PAIRS],
     }),
     "list": json.dumps([{"image": f"a/{k}.jpg", "caption": c} for k, c in EXPECTED.items()]),
     "paragraphs": json.dumps([{"url": "x", "image_id": n, "paragraph": c} for n, c in PAIRS]),
@@ -41,6 +48,30 @@ LAYOUTS = {
     "csv": table(["image", "caption"]),
     "semicolons": "My photographs\n\n" + table(["File Name", "TEXT"], ";") + ";\n",
     "tabs": table(["image", "caption"], "\t"),
+    "numbered_title": "Set #2 of 5\n" + table(["image", "caption"]),
+    "reviewed": table(["image", "comment", "text"], pairs=[(n, "ok", c) for n, c in PAIRS]),
+    "no_header": table(PAIRS[0], pairs=PAIRS[1:]),
+    "addresses": "".join(f"{c}\thttps://example.org/{n}?size=2\n" for n, c in PAIRS),
+    "retyped": "".join(f"{n} {c}\n" for n, c in PAIRS),
+    "numbered": table(["image", "Caption 1", "Caption 2"], pairs=ROWS),
+    "repeated": table(["image", "caption", "caption"], pairs=ROWS),
+    "reprs": table(["image", "captions"], pairs=[(k, repr(c)) for k, c in EXPECTED.items()]),
+    "printed_arrays": table(
+        ["image", "captions"], pairs=[(k, str(np.array(c))) for k, c in EXPECTED.items()]
+    ),
+    "dumped_lists": table(["img", "text"], pairs=[(k, json.dumps(c)) for k, c in EXPECTED.items()]),
+    "float_ids": table(["image_id", "caption"], pairs=[("7.0", PAIRS[0][1]), *PAIRS[1:]]),
+    "by_id": json.dumps(EXPECTED),
+    "records_by_id": json.dumps({k: [{"caption": t} for t in c] for k, c in EXPECTED.items()}),
+    "by_split": json.dumps({
+        "train": [{"id": "x", "image_path": ["7.png"], "report": EXPECTED["7"]}],
+        "validation": [{"id": "y", "image_path": ["cat.png"], "report": EXPECTED["cat"][0]}],
+    }),
+    "wrapped": json.dumps({"version": 1, "data": [{"image": n, "caption": c} for n, c in PAIRS]}),
+    "columns": json.dumps({
+        "image": dict(enumerate(n for n, _ in PAIRS)),
+        "caption": dict(enumerate(c for _, c in PAIRS)),
+    }),
 }  # fmt: skip
 
 
@@ -67,19 +98,23 @@ def test_every_layout_reads_the_same_however_it_was_saved(layout, read):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (LAYOUTS["csv"].encode("cp1252"), "line 3: this is not UTF-8"),
+        (LAYOUTS["csv"].encode("cp1252"), "line 3: this is not UTF-8.*--encoding"),
         (LAYOUTS["csv"].encode("utf-16"), "UTF-8"),
         ("image,caption\n1.jpg,a dog, running\n", "line 2: 3 fields"),
-        ('image,caption\n1.jpg,"a dog\n2.jpg,a cat\n', "line 2: .* quotation marks"),
-        ("1.jpg#0\ta dog\na cat\n", "line 2: expected name.jpg#0"),
-        ("1.jpg#0\ta dog\tchecked\n", "line 1: expected name.jpg#0"),
-        ("1.jpg,a dog\n", "needs a header"),
+        ('image,caption\n1.jpg,"a dog\n', "line 2: .* quotation marks"),
+        ("1.jpg#0\ta dog\n2.jpg#0\ta dog\na cat\na cow\n", "line 3: expected name.jpg#0"),
+        ("7,a dog\n8,a cat\n", r"which field .* 1 \('7'\), 2 \('a dog'\).* --image-field"),
+        ("Bild;Satz\n1.jpg;ein Hund\n", r"bild \('1.jpg'\), satz .* --image-field"),
+        ("image,text,description\n1,a,b\n", "text or description.* --caption-field"),
         ('[{"image": "1.jpg", "caption": "a"},]', "not valid JSON.* column"),
-        ('[{"image": "1.jpg"}]', r"record \[0\]: a record needs"),
+        ('[{"image": "1.jpg", "words": "a"}]', r"words \('a'\).* --caption-field"),
         ('[{"image": "1.jpg", "caption": 5}]', "must be text"),
         ('[{"image": "1", "caption": "a", "split": "x"}]', "unknown split 'x'"),
         ("image,caption,split\n1,a,train\n1,b,test\n", "line 3: image 1 is in both"),
-        ("image,caption\na/1.jpg,x\nb/1.jpg,y\n", "would both be image 1"),
+        ("image,caption\n1.23457E+11,a dog\n", "a spreadsheet has rounded"),
+        ("image,caption\n1,\"['a dog', 'a c\"\n", "cut short"),
+        (b"\xd0\xcf\x11\xe0", "Save it as .xlsx"),
+        (b"PK\x03\x04", "only .xlsx"),
         ("image,caption\n1.jpg," + "a " * 6000, "limit of 10,000"),
         ("[" * 100_000, "nests too deeply"),
         ("[]", "holds no images"),
@@ -89,6 +124,79 @@ def test_every_layout_reads_the_same_however_it_was_saved(layout, read):
 def test_a_bad_file_gets_a_message_with_the_place(content, message, read):
     with pytest.raises(UserError, match=f"file.*{message}"):
         read(content)
+
+
+def with_hints(**hints):
+    return lambda path: read_captions([path], Hints(**hints))
+
+
+def test_flags_name_the_fields_and_the_encoding(read):
+    text = table(["Bild", "Teil", "Satz"], ";", [(n, "dev", c) for n, c in PAIRS])
+    hints = {"image_field": "Bild", "caption_fields": ["satz"], "split_field": "Teil"}
+    for encoding in ("cp1252", "utf-16"):
+        entries = read(text.encode(encoding), with_hints(encoding=encoding, **hints))
+        assert raw(entries) == EXPECTED
+        assert entries["cat"].split == "val"
+    by_number = with_hints(image_field="2", caption_fields=["1", "3"])
+    assert raw(read("a dog,7,a pup\na cat,8,\n", by_number)) == {
+        "7": ["a dog", "a pup"],
+        "8": ["a cat"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("layout", "line"),
+    [
+        ("flickr30k", "9.jpg| 4   a dog"),
+        ("csv", "9.jpg"),
+        ("csv", '9.jpg,"a dog'),
+        ("csv", "9.jpg,a dog, running"),
+        ("csv", ",a dog"),
+        ("tokens", "a dog"),
+        ("lines", '{"file_name": "9.jpg", "text": null}'),
+        ("lines", '{"file_name": "9.j'),
+    ],
+)
+def test_one_bad_row_is_reported_and_costs_no_other(layout, line, read, logged):
+    lines = LAYOUTS[layout].splitlines()
+    assert raw(read("\n".join([*lines[:2], line, *lines[2:]]))) == EXPECTED
+    assert "file, line 3: " in logged.text
+
+
+def test_the_chosen_fields_are_named(read, logged):
+    read(LAYOUTS["reviewed"])
+    assert "images from image; captions from text" in logged.text
+
+
+def test_a_workbook_with_a_sheet_for_each_split(read):
+    book, content = openpyxl.Workbook(), io.BytesIO()
+    for title, rows in (("Train", [(7.0, c) for c in EXPECTED["7"]]), ("test", PAIRS[2:])):
+        sheet = book.create_sheet(title)
+        for row in (["My captions"], [], ["Image", "Caption"], *rows):
+            sheet.append(row)
+    book.save(content)
+    entries = read(content.getvalue())
+    assert raw(entries) == EXPECTED
+    assert [entry.split for entry in entries.values()] == ["train", "test"]
+
+
+def test_a_folder_of_parquet_shards(tmp_path):
+    for split, key in (("train", "7"), ("validation", "cat")):
+        rows = [{"image": {"bytes": key.encode(), "path": f"{key}.jpg"}, "caption": EXPECTED[key]}]
+        shard = tmp_path / f"{split}-00000-of-00001.parquet"
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), shard)
+    entries = read_captions([tmp_path])
+    assert raw(entries) == EXPECTED
+    assert [entry.split for entry in entries.values()] == ["train", "val"]
+
+
+def test_a_text_file_beside_each_photograph(tmp_path, logged):
+    for name in ("7.jpg", "cat.png", "LICENSE.txt"):
+        (tmp_path / name).write_text("Some rights reserved")
+    (tmp_path / "7.txt").write_text("\r\n".join(EXPECTED["7"]), "utf-8-sig")
+    (tmp_path / "cat.png.txt").write_text(EXPECTED["cat"][0] + "\n\n")
+    assert raw(read_captions([tmp_path])) == EXPECTED
+    assert "LICENSE.txt: no photograph has its name" in logged.text
 
 
 def test_any_text_survives_csv_and_json(read):
@@ -123,8 +231,14 @@ def test_damage_gives_a_result_or_a_message_and_never_a_crash(read):
 
 def test_lists_of_images(read):
     lines = "val2014/COCO_val2014_000000011169.jpg 11169\r\n\r\nmy dog 2.JPG\n007\n"
-    assert read(lines, read_names) == ["11169", "my dog 2", "007"]
-    assert read('[5, "6", 7.0]', read_names) == ["5", "6", "7"]
+
+    def stems(path):
+        return [name.stem for name in read_names(path)]
+
+    assert read(lines, stems) == ["11169", "my dog 2", "007"]
+    assert read('[5, "6", 7.0]', stems) == ["5", "6", "7"]
+    for text in (*(LAYOUTS[name] for name in ("coco", "csv", "tokens", "list")), "image\n7\ncat"):
+        assert read(text, stems) == ["7", "cat"]
 
 
 def test_splits(read, tmp_path):
@@ -146,6 +260,9 @@ def test_words():
     assert (
         tokenize("A black-and/or white Dog's\n“cafe\u0301”. किताब")
         == "a black and or white dogs café किताब".split()
+    )
+    assert tokenize("Lake,trees(1.5 m;2,000)at 3:30.The U.S. flag…ends") == (
+        "lake trees 1.5 m 2,000 at 3:30 the us flag ends".split()
     )
     vocabulary = Vocabulary.of(["a", "dog", "."])
     assert vocabulary.decode([*vocabulary.encode(["a", "cat", ".", "dog"]), 0, 1]) == "a UNK. dog"

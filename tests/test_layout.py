@@ -12,8 +12,8 @@ PACKAGE = pathlib.Path(cavp_jax.__file__).parent
 # A part may import the parts before it.
 ORDER = (
     "errors files hosts settings plugins recipes data metrics models decoding devices vision "
-    "conformance extend acquire config runs inference tables report captioner training importing "
-    "experiment plan checking __init__ cli main"
+    "conformance extend acquire config runs inference tables report comparing captioner training "
+    "importing experiment plan checking __init__ cli main"
 ).split()
 NEVER = {
     "data": {"jax", "flax"},

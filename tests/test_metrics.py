@@ -124,28 +124,18 @@ def nothing(candidates, references):
 
 
 @needs_java
-def test_no_caption_shifts_the_others():
-    odd = [
-        "a\rb",
-        "a\vb",
-        "a\fb",
-        "a\u2028b",
-        "a\u2029b",
-        "a\x85b",
-        "a\nb",
-        "",
-        "<a",
-        "b>",
-        "<!-- x",
-        "-->",
-        "😀",
-        "St.",
-    ]
-    tokens = java.ptb_tokenize(
-        [text for i, own in enumerate(odd) for text in (own, f"Marker {i}.")]
-    )
-    assert tokens[1::2] == [f"marker {i}" for i in range(len(odd))]
-    assert tokens[0] == tokens[6] == "a b"
+def test_meteor_under_a_decimal_comma(monkeypatch):
+    monkeypatch.setenv("JAVA_TOOL_OPTIONS", "-Duser.language=fr -Duser.country=FR")
+    monkeypatch.setenv("_JAVA_OPTIONS", "-Duser.language=de")
+    captions = {"1": "a dog\rruns ||| far", "2": "a cat\u2028sits"}
+    scores = official.score(captions, {key: [text] for key, text in captions.items()}, ["METEOR"])
+    assert scores.per_image == {"METEOR": [1, 1]}
+
+
+@needs_java
+def test_a_dead_meteor_says_what_java_said(monkeypatch):
+    monkeypatch.setenv("JAVA_TOOL_OPTIONS", "-XX:NoSuchOption")
+    assert "NoSuchOption" in official.score({"1": "a"}, {"1": ["a"]}).missing["METEOR"]
 
 
 @needs_java
@@ -162,7 +152,6 @@ def test_score_reproduces_the_coco_table(shared, command):
     assert "Not scored: SPICE" in command.stderr
 
 
-@needs_java
 def test_score_reproduces_a_paragraph_systems_scores(shared, command, tmp_path):
     published = json.loads((shared / "paragraphs/scored_system_test.json").read_text())
     (tmp_path / "results.json").write_text(json.dumps(list(published["imgToEval"].values())))
@@ -206,11 +195,12 @@ def test_each_image_is_scored_once_or_refused(results, message, command, tmp_pat
     )
 
 
-def test_without_java_the_reason_is_given(monkeypatch):
+def test_without_java_only_meteor_and_spice_are_missing(monkeypatch):
     monkeypatch.setenv("PATH", "")
-    scores = official.score({"1": "a"}, {"1": ["a"]})
-    assert not scores.overall
-    assert "default-jre-headless" in scores.missing["CIDEr"]
+    scores = official.score({"1": "a dog"}, {"1": ["A dog."]})
+    assert scores.overall["ROUGE_L"] == 1
+    assert list(scores.missing) == ["METEOR", "SPICE"]
+    assert "default-jre-headless" in scores.missing["METEOR"]
 
 
 def test_spice_is_called_with_its_jars_in_place(monkeypatch, tmp_path):
@@ -238,7 +228,6 @@ def test_spice_is_called_with_its_jars_in_place(monkeypatch, tmp_path):
         return subprocess.CompletedProcess(arguments, 0, b"", b"")
 
     monkeypatch.setattr(subprocess, "run", fake_java)
-    monkeypatch.setattr(java, "ptb_tokenize", list)
     scores = official.score(
         {"a": "xx", "b": "", "c": "xxxx"}, collections.defaultdict(lambda: ["x"]), ["SPICE"]
     )

@@ -59,6 +59,10 @@ def test_the_context_region_is_that_of_the_recalled_step():
         return [(step.marks["context"].origin, step.marks["context"].box) for step in steps]
 
     assert contexts() == [("the start", (0, 0, 1, 1)), *[("a", tuple(BOXES[1]))] * 2]
+    heads["context"][2] = 0.25, 0.25, 0.5  # The start, "a" by its single head, "b" by composition.
+    shading = attention.sentence_steps("abc", heads, BOXES, ())[2].marks["context"].shading
+    seen = {box: weight for box, weight in shading.items() if weight}
+    assert seen == {(0, 0, 1, 1): 0.25, tuple(BOXES[1]): 0.25, tuple(BOXES[3]): 0.5}
     del heads["context"]  # Last-step context.
     assert contexts()[2] == ("b", tuple(BOXES[3]))
 
@@ -94,14 +98,25 @@ def test_the_page_works_by_keyboard(readings, browser, tmp_path):
     def shown(selector):
         return [e for e in browser.find_elements("css selector", selector) if e.is_displayed()]
 
-    assert [e.text for e in shown("h2")] == [reading.caption for reading in readings.values()]
+    assert [e.text for e in shown("h2")] == [reading.sentence for reading in readings.values()]
     assert shown("section .note")[0].text == f"{HOSTILE}.png"
-    assert [e.get_property("naturalWidth") for e in shown("img")] == [80, 80]
+    assert all(
+        "data:image/jpeg" in e.value_of_css_property("background-image") for e in shown(".photo")
+    )
+    assert [e.text.split()[0] for e in shown("figcaption")] == [
+        "single",
+        "context",
+        "composition",
+    ] * 2
     keys = Keys.TAB, Keys.RIGHT, Keys.RIGHT, Keys.TAB, Keys.LEFT
     ActionChains(browser).send_keys(*keys).perform()
-    assert [e.get_attribute("data-step") for e in shown("[data-step]")] == ["2", "2", "9", "9"]
-    step, photo = readings["cavp_caag"].sentences[0][2], shown("img")[0].rect
+    assert [e.get_attribute("data-step") for e in shown("[data-step]")] == ["2"] * 7 + ["9"] * 7
+    step, photo = readings["cavp_caag"].sentences[0][2], shown(".photo")[0].rect
     assert "CAAG's attention" in shown(".detail")[0].text
+    shades = shown("svg")[0].find_elements("css selector", "rect[opacity]")
+    weights = np.array(list(step.marks["single"].shading.values()))
+    opacities = [float(shade.get_attribute("opacity")) for shade in shades]
+    assert opacities == pytest.approx(0.7 * weights / weights.max(), abs=0.01)
     box = shown("rect.single")[0].rect
     centre = (box["x"] + box["width"] / 2 - photo["x"]) / photo["width"]
     assert centre == pytest.approx(np.mean(step.marks["single"].box[::2]), abs=0.01)
@@ -122,7 +137,24 @@ def test_the_report(browser, tmp_path):
     text = browser.find_element("tag name", "main").text
     assert browser.title == "Run <b>"
     assert "xe, test 50.0" in text
+    assert "length penalty 0" in text
     assert text.count(HOSTILE) == 2
     (chart,) = browser.find_elements("tag name", "img")
     assert chart.get_attribute("alt").startswith("Validation CIDEr")
     assert chart.get_property("naturalWidth") > 0
+
+
+def test_the_comparison(album, browser, command, tmp_path):
+    names = [path.name for path in sorted((album / "photos").iterdir())]
+    for file, text in (("a.json", "un disque rouge"), ("<b>.json", HOSTILE)):
+        (tmp_path / file).write_text(json.dumps(dict.fromkeys(names, text)))
+    words = ["compare", tmp_path / "a.json", tmp_path / "<b>.json", "--images", album / "photos"]
+    command(*words, "--references", album / "captions.csv", "--out", tmp_path / "page.html")
+    browser.get((tmp_path / "page.html").as_uri())
+    assert [e.get_property("naturalWidth") for e in browser.find_elements("tag name", "img")] == [
+        120
+    ] * 20
+    most_different = browser.find_elements("tag name", "table")[-1].text
+    assert "<b>.json" in most_different
+    assert most_different.count(HOSTILE) == 10
+    assert most_different.count("Un disque rouge.") == 8

@@ -3,9 +3,12 @@
 import io
 import json
 import shutil
+import struct
 
 import numpy as np
+import pillow_heif
 import pytest
+import safetensors.numpy
 from helpers import QUICK, TINY, compilations
 from PIL import Image
 
@@ -23,6 +26,17 @@ def saved(image, kind, **options):
     return content.getvalue()
 
 
+def unsigned_tiff(pixels):
+    """Pillow writes only signed ones, so the value of the tag for that is changed."""
+    content = saved(Image.fromarray(pixels.view(np.int32)), "TIFF")
+    return content.replace(*(struct.pack("<HHII", 339, 3, 1, kind) for kind in (2, 1)))
+
+
+def heic(image):
+    pillow_heif.from_pillow(image.convert("RGB")).save(content := io.BytesIO(), quality=-1)
+    return content.getvalue()
+
+
 def test_every_kind_of_file_gives_the_picture_that_a_viewer_shows(tmp_path):
     pixels = np.kron([[0, 255, 128], [255, 255, 0]], np.ones((16, 16))).astype(np.uint8)
     grey, exif = Image.fromarray(pixels), Image.Exif()
@@ -37,6 +51,13 @@ def test_every_kind_of_file_gives_the_picture_that_a_viewer_shows(tmp_path):
         "palette.png": saved(grey.convert("P"), "PNG"),
         "keyed.png": saved(grey.point(lambda x: 7 if x == 255 else x), "PNG", transparency=7),
         "deep.png": saved(Image.fromarray(pixels.astype(np.uint16) * 257), "PNG"),
+        "12_bits.png": saved(Image.fromarray(np.uint16(pixels / 255 * 4095)), "PNG"),
+        "fractions.tif": saved(Image.fromarray(np.float32(pixels / 255)), "TIFF"),
+        "floats.tif": saved(Image.fromarray(np.float32(pixels)), "TIFF"),
+        "signed.tif": saved(Image.fromarray(np.int32(pixels) * 8 - 1000), "TIFF"),
+        "16_in_32.tif": saved(Image.fromarray(np.int32(pixels) * 257), "TIFF"),
+        "32_bits.tif": unsigned_tiff(np.uint32(pixels) * 0x01010101),
+        "phone.heic": heic(grey),
         "clear.png": saved(clear, "PNG"),
         "clear.webp": saved(clear.convert("RGBA"), "WEBP", lossless=True),
         "misnamed.jpg": saved(grey, "PNG"),
@@ -61,8 +82,11 @@ def test_finding_photographs(tmp_path):
         (tmp_path / name).touch()
     assert list(find_photos([tmp_path, tmp_path / "a.JPG"])) == ["a", "b"]
     (tmp_path / "deep/a.webp").touch()
-    with pytest.raises(UserError, match="would both be image a"):
-        find_photos([tmp_path])
+    (tmp_path / "deep/a.heic").touch()
+    assert list(find_photos([tmp_path / "deep"])) == ["a.heic", "a.webp", "b"]
+    (tmp_path / "deep/a.webp").unlink()
+    (tmp_path / "deep/a.heic").rename(tmp_path / "deep/a.jpg")
+    assert list(find_photos([tmp_path])) == [f"{tmp_path.name}/a", "deep/a", "b"]
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +118,8 @@ def test_an_export_captions_paths_images_and_arrays_and_compiles_once(
 ):
     command("export", trained, "--out", tmp_path / "small")
     assert str(trained.parent) not in (tmp_path / "small/run.json").read_text()
-    assert [p.name for p in (tmp_path / "small/checkpoints").iterdir()] == ["best_xe"]
+    assert safetensors.numpy.load_file(tmp_path / "small/model.safetensors")
+    assert "no substitute for alt text" in (tmp_path / "small/README.md").read_text()
     captioner, path = Captioner.load(tmp_path / "small"), album / "photos/été 9.png"
     expected = captioner.caption(path)
     assert expected == Captioner.load(trained).caption(str(path))
@@ -117,7 +142,7 @@ def test_explain(trained, album, command, tmp_path):
 
 
 def test_fine_tuning_extends_the_vocabulary_and_keeps_the_recipe(trained, album, command, tmp_path):
-    lines = [{"file_name": f"été {i}.jpg", "text": "un cercle très net"} for i in range(4)]
+    lines = [{"file_name": f"été {i}.jpg", "text": "un disque, un cercle"} for i in range(4)]
     (tmp_path / "metadata.jsonl").write_text("\n".join(map(json.dumps, lines)))
     words = "prepare", "--captions", tmp_path / "metadata.jsonl", "--images", album / "photos"
     command(*words, "--out", tmp_path / "data")
@@ -125,7 +150,7 @@ def test_fine_tuning_extends_the_vocabulary_and_keeps_the_recipe(trained, album,
     train = "train", f"--config={trained}", "--workdir", tmp_path / "run", "--config.xe.epochs=1"
     command(*train, "--data", tmp_path / "data")
     old, new = (Captioner.load(run).run for run in (trained, tmp_path / "run"))
-    assert set(new.vocabulary.words) - set(old.vocabulary.words) == {"cercle", "très", "net"}
+    assert set(new.vocabulary.words) - set(old.vocabulary.words) == {"cercle"}
     assert new.features["source"] == old.features["source"] == Recipe.of("dinov2")._asdict()
     with pytest.raises(UserError, match="takes 17 from facebook/dinov2-small"):
         old.check_source({"source": Recipe.of("dinov2", grid=2)._asdict()}, "other")

@@ -7,10 +7,11 @@ import lmdb
 import numpy as np
 import pytest
 
+from cavp_jax import cli
 from cavp_jax.data.batches import Shard, TrainingBatches
 from cavp_jax.data.codec import Codec, Limits, cut_share, frequent_words
 from cavp_jax.data.dataset import Dataset
-from cavp_jax.data.features import read_features
+from cavp_jax.data.feature_files import FeatureHints, read_features
 from cavp_jax.data.text import Vocabulary, split_sentences, tokenize
 from cavp_jax.errors import UserError
 
@@ -67,6 +68,19 @@ def stacked(folder):
     return folder / "f.hdf5"
 
 
+def detector_outputs(folder):
+    for key, values in FEATURES.items():
+        np.savez(folder / key, x=values.T, bbox=PIXELS[key], image_h=480, image_w=640)
+    return folder
+
+
+def groups(folder):
+    with h5py.File(folder / "f.h5", "w") as h5:
+        for key in FEATURES:
+            h5.update({f"all/{key}/features": FEATURES[key], f"all/{key}/boxes": BOXES[key]})
+    return folder / "f.h5"
+
+
 def database(folder):
     with lmdb.open(str(folder / "db")) as environment, environment.begin(write=True) as transaction:
         transaction.put(b"__keys__", b"anything")
@@ -99,7 +113,9 @@ def prepare(command, tmp_path):
     return prepare
 
 
-@pytest.mark.parametrize("layout", [tsv, npy, npz, hdf5, stacked, database])
+@pytest.mark.parametrize(
+    "layout", [tsv, npy, npz, hdf5, stacked, detector_outputs, groups, database]
+)
 def test_every_feature_layout_gives_the_same_data(layout, prepare, tmp_path):
     dataset = prepare(layout(tmp_path))
     regions = dataset.split("train").read(np.array([2, -1, 0, 1]))
@@ -117,11 +133,56 @@ def test_every_feature_layout_gives_the_same_data(layout, prepare, tmp_path):
 def test_densecap_follows_its_list(tmp_path):
     with h5py.File(tmp_path / "f.h5", "w") as h5:
         h5.update({"feats": np.arange(12.0).reshape(2, 1, 6), "boxes": [[[1, 2, 3, 4]]] * 2})
-    second = list(read_features([tmp_path / "f.h5"], order=["a", "b"]))[1]
+    second = list(read_features([tmp_path / "f.h5"], FeatureHints(order=["a", "b"])))[1]
     assert (second.key, second.values[0, 0], second.boxes.tolist()) == ("b", 6, [[1, 2, 4, 6]])
     for order, message in ((None, "--feature-order"), (["a"], "do not match")):
         with pytest.raises(UserError, match=message):
-            list(read_features([tmp_path / "f.h5"], order=order))
+            list(read_features([tmp_path / "f.h5"], FeatureHints(order=order)))
+
+
+def test_flags_name_the_arrays(prepare, tmp_path):
+    for key, values in FEATURES.items():
+        np.savez(tmp_path / key, roi=values, rects=[[0.1, 0.2, 0.3, 0.4]] * len(values))
+    assert "It has roi, rects. Name it with --feature-key" in prepare(tmp_path, fails=True)
+    flags = "--feature-key", "roi", "--box-key", "rects", "--box-format", "xywh"
+    regions = prepare(tmp_path, None, *flags).split("train").read(np.array([1]))
+    np.testing.assert_array_equal(regions.features[0], FEATURES["12"])
+    np.testing.assert_allclose(regions.boxes[0, 0], [0.1, 0.2, 0.4, 0.6], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [
+        *(((1, 32, 2, 2), 1), ((32, 3, 3), 0), ((64, 3, 5), 0), ((2, 32, 3, 3), 1)),
+        *(((3, 3, 32), 2), ((1, 3, 5, 32), 3), ((1, 49, 8), 2), ((576, 384), 1)),
+        *(((8, 8, 8), None), ((2048, 36), None), ((4, 9, 9), None)),
+    ],
+)
+def test_the_channels_axis_is_found_or_asked_for(shape, axis, tmp_path):
+    values = np.random.RandomState(0).rand(*shape)
+    np.save(tmp_path / "a.npy", values)
+    hints = FeatureHints()
+    if axis is None:
+        with pytest.raises(UserError, match="--channels first"):
+            list(read_features([tmp_path]))
+        axis, hints = 0, FeatureHints(channels="first")
+    (found,) = read_features([tmp_path], hints)
+    np.testing.assert_array_equal(found.values[:, 1], values.take(1, axis).ravel())
+
+
+def test_the_summary_on_an_ascii_terminal(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(printed := io.BytesIO(), "ascii"))
+    (tmp_path / "c.csv").write_text("image,caption\n11,a dog\n")
+    words = (
+        "--captions",
+        tmp_path / "c.csv",
+        "--features",
+        hdf5(tmp_path),
+        "--out",
+        tmp_path / "out",
+    )
+    assert cli.main(["prepare", *map(str, words)]) == 0
+    assert b"up to 2 regions" in printed.getvalue()
 
 
 def test_tfds_reads_what_we_wrote(prepare, tmp_path):
@@ -187,7 +248,7 @@ def test_features_by_karpathys_imgid_are_never_shifted(prepare, tmp_path):
         }
 
     features = hdf5(tmp_path)
-    assert "two names" in prepare(features, karpathy([12, 13, 14]), fails=True)
+    assert "--match-by id" in prepare(features, karpathy([12, 13, 11]), fails=True)
     dataset = prepare(features, karpathy("abc"))
     assert list(dataset.split("train").references) == ["a", "b", "c"]
     assert [word for word, *_ in dataset.lexicon] == ["own", "tokens"]

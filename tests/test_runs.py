@@ -13,19 +13,23 @@ import jax
 import numpy as np
 import pytest
 from etils import epath
-from helpers import QUICK, TINY, assert_trees_close, compilations, needs_java, without_times
+from helpers import QUICK, TINY, assert_trees_close, compilations, flags, without_times
 
-from cavp_jax import Captioner, UserError, load_config, train_and_evaluate
+from cavp_jax import Captioner, UserError, devices, load_config, train_and_evaluate
 from cavp_jax.config import BUNDLED, flatten, make_config
-from cavp_jax.data.features import read_features
+from cavp_jax.data.codec import Codec
+from cavp_jax.data.feature_files import read_features
 from cavp_jax.data.scenes import write_scenes
 from cavp_jax.files import sole_writer
 from cavp_jax.inference.splits import score_split
 from cavp_jax.runs import checkpoints
-from cavp_jax.runs.logs import MetricsLog
+from cavp_jax.runs.logs import MetricsLog, read_metrics
 from cavp_jax.runs.run import Run
+from cavp_jax.settings import Settings
 from cavp_jax.training import loop, phases
 from cavp_jax.training.loop import Interrupted
+from cavp_jax.training.steps import Controls
+from cavp_jax.training.validation import comment_on
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +45,8 @@ def config(scenes):
 @pytest.fixture(scope="module")
 def finished(config, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs") / "run"
-    return folder, train_and_evaluate(config, folder)
+    rows = []
+    return folder, train_and_evaluate(config, folder, on_log=rows.append), rows
 
 
 @pytest.fixture
@@ -69,16 +74,21 @@ def test_a_run_learns_and_records_it(run, scenes):
     np.testing.assert_array_equal(center, scenes.standardization()[0])
 
 
-@needs_java
 def test_train_evaluate_caption_and_score_agree(run, finished, files, command, tmp_path):
-    trained = finished[1]["scst"]["test"]
+    phase = Run(run).default_phase
+    trained = finished[1][phase]["test"]
     assert json.loads(command("evaluate", run, "--json", "--metrics", "CIDEr")) == trained
-    stored = json.loads((run / "captions/scst_test.json").read_text())
+    stored = json.loads((run / f"captions/{phase}_test.json").read_text())
     assert len(stored) == len({result["image_id"] for result in stored}) == 6
     captions = json.loads(command("caption", run, "--features", files / "features.h5", "--json"))
     assert len(captions) == 60
     assert all(result in captions for result in stored)
-    words = "--references", files / "captions.json", "--results", run / "captions/scst_test.json"
+    words = (
+        "--references",
+        files / "captions.json",
+        "--results",
+        run / f"captions/{phase}_test.json",
+    )
     assert json.loads(command("score", *words, "--json", "--metrics", "CIDEr")) == trained
     assert json.loads(command("evaluate", run, run, "--json", "--metrics", "CIDEr")) == trained
 
@@ -186,7 +196,9 @@ def test_a_library_call_leaves_no_programs_of_its_own_and_spares_the_hosts(
 
 def test_a_plateau_lowers_the_rate(config, tmp_path, monkeypatch):
     scores = iter([0.1, 0.3, 0.2, 0.3, 0.1, 0.4, 0.1])
-    monkeypatch.setattr("cavp_jax.training.validation.Validator.__call__", lambda *_: next(scores))
+    monkeypatch.setattr(
+        "cavp_jax.training.validation.Validator.__call__", lambda *_: {"val_cider": next(scores)}
+    )
     scales, step = [], phases.CrossEntropy.step
 
     def recording(self, state, batch, controls):
@@ -205,10 +217,11 @@ def test_a_plateau_lowers_the_rate(config, tmp_path, monkeypatch):
 def test_without_java_a_run_finishes_and_says_so(config, run, command, monkeypatch):
     shutil.rmtree(run / "scores")
     monkeypatch.setenv("PATH", "")
-    flags = [f"--config.{name}={value}" for name, value in flatten(config)]
-    command("train", "--config=demo", *flags, "--workdir", run)
-    assert "Not scored: CIDEr, because Java is not installed" in command.stderr
-    assert command.stderr.startswith("Will not be scored: CIDEr, because Java")
+    words = flags(config, {"evaluation.metrics": "Bleu,METEOR,ROUGE_L,CIDEr"})
+    header = command("train", "--config=demo", *words, "--workdir", run).splitlines()[0]
+    assert header.split()[3:] == ["Bleu_4", "ROUGE_L", "CIDEr"]
+    assert "Not scored: METEOR, because Java is not installed" in command.stderr
+    assert command.stderr.startswith("Will not be scored: METEOR, because Java")
 
 
 def test_weights_that_are_not_finite_are_never_saved(run):
@@ -376,4 +389,84 @@ def test_empty_captions_are_pointed_out(scenes, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("cavp_jax"), "propagate", True)
     split = scenes.split("test")
     score_split(dict.fromkeys(split.references, "") | {"scene00001": "a cat"}, split, ())
-    assert "5 of 6 captions are empty" in caplog.text
+    assert "5 of 6 captions have one word or none" in caplog.text
+
+
+def test_a_callback_gets_each_logged_row(finished):
+    assert finished[2] == read_metrics(Run(finished[0]).folder)
+
+
+def test_validation_decodes_as_the_scores_do(run, finished):
+    """The scenes' captions are tokenised alike for training and for scoring."""
+    opened = Run(run)
+    scores = train_and_evaluate(make_config(opened.config, {"evaluation.splits": ("val",)}), run)
+    assert opened.validation_score("xe") == pytest.approx(scores["xe"]["val"]["CIDEr"])
+
+
+def with_validation_score(run, phase, score):
+    best = Run(run).best[phase]
+    best.save(99, best.latest().arrays, {"val_cider": score})
+    best.wait()
+
+
+def as_first_edition(run, **sections):
+    manifest = json.loads((run / "run.json").read_text())
+    del manifest["edition"]
+    for name, values in sections.items():
+        manifest["config"][name] |= values
+    (run / "run.json").write_text(json.dumps(manifest))
+
+
+def test_the_default_weights_are_those_that_validated_best(run):
+    for score, phase in ((99.0, "scst"), (-1.0, "xe")):
+        with_validation_score(run, "scst", score)
+        assert_trees_close(Run(run).variables(), Run(run).variables(phase), rtol=0)
+    as_first_edition(run)
+    assert Run(run).default_phase == "scst"
+
+
+def test_a_run_that_began_under_an_earlier_config_resumes_under_that(config, run, logged):
+    newer = make_config(config, {"scst.sampler": "beam", "evaluation.splits": ()})
+    with pytest.raises(UserError, match="scst.sampler was 'random', is 'beam'"):
+        train_and_evaluate(newer, run)
+    as_first_edition(run, evaluation={"validation_beam": 1})
+    for _ in range(2):
+        train_and_evaluate(newer, run)
+        assert (Run(run).config.scst.sampler, Run(run).edition) == ("random", 1)
+    assert "keeps what it began with: evaluation.validation_beam=1" in logged.text
+
+
+@pytest.mark.parametrize(("score", "shuffled"), [(0.0, 0.0), (0.21, 0.2), (0.6, 0.2)])
+def test_a_run_that_has_learnt_nothing_says_so(score, shuffled, run, logged):
+    row = {"phase": "xe", "val_cider": score, "val_cider_shuffled": shuffled}
+    (run / "metrics.jsonl").write_text(json.dumps(row) + "\n")
+    comment_on(Run(run))
+    assert ("has learnt nothing" in logged.text) == (score < 0.5)
+
+
+def test_a_sweep_trains_each_combination_once_and_a_new_seed_compiles_nothing(
+    config, command, tmp_path
+):
+    short = dict(flatten(make_config(config, {"xe.epochs": 1, "scst.epochs": 0})))
+    del short["seed"], short["decode.min_words"]
+    words = ["train", "--config=demo", *flags(short), "--workdir", tmp_path, "--seeds", "0", "7"]
+    printed = command(*words, "--sweep", "decode.min_words", "1")
+    names = ["demo-decode.min_words=1", "demo-decode.min_words=1-seed7"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == names
+    assert all(f"{name}, xe, test" in printed for name in names)
+    assert without_times(tmp_path / names[0]) != without_times(tmp_path / names[1])
+    assert command(*words, "--sweep", "decode.min_words", "01") == printed
+    assert "epoch" not in command.stderr
+    (pooled,) = json.loads(command("compare", tmp_path, "--json"))
+    assert len(pooled["pools"]) == 2
+
+    def programs(run):
+        dataset, settings = run.dataset(), make_config(run.config, {"scst.epochs": 1})
+        codec = Codec(dataset, run.vocabulary, run.limits)
+        made = phases.make_phases(run.model, dataset.split("train"), codec, Settings.of(settings))
+        for phase in made.values():
+            state = devices.replicate(phase.optimizer.start(run.variables()))
+            function, arguments = phase.programs(state, phase.load(0), Controls())[0]
+            yield function.lower(*arguments).as_text()
+
+    assert [*programs(Run(tmp_path / names[0]))] == [*programs(Run(tmp_path / names[1]))]

@@ -190,6 +190,36 @@ def test_caags_update_is_the_gradient_of_its_equation_13():
     assert_gradient_of(loss, variables["params"], result.params)
 
 
+def test_the_residual_head_learns_from_the_greedy_draft_and_leaves_the_primarys_logits_alone():
+    own = {"model.dropout": 0.0, "caag.residual": True, "scst.draft": "greedy"}
+    model = model_of(TINY["caag"], own, classes=11)
+    variables = random_variables(model, 7)
+    tokens, advantage = random_tokens((1, 2, 5), seed=4), np.float32([[1.5, -0.5]])
+    batch = one_image(tokens)
+    episodes = {"whole": Episode(Captions(tokens, batch.targets.live), advantage, advantage)}
+    update = steps_of("scst", model, Settings.of(make_config(TINY["caag"], own))).update
+    result, _ = over(1, update, state_of(variables), batch, episodes, shared=[KNOBS])
+    primary = bind(model.clone(mix=0.0), variables)
+    draft = np.array(generate(primary, batch.regions, Decoder(5))[0].tokens[0, 0])
+
+    def heads(params, words):
+        with_bias = params | {"classifier": params["classifier"] | {"bias": np.zeros(11)}}
+        changed, raw = variables | {"params": with_bias}, batch.regions.features[0, :3]
+        return literal.caag(model, changed, raw, words, draft, training=False)
+
+    def loss(params):
+        total = 0
+        for sample, weight in zip(tokens[0], advantage[0], strict=True):
+            words = with_end(sample)
+            first, correction = heads(params, words)
+            second = heads(variables["params"], words)[0] * correction
+            second /= second.sum(-1, keepdims=True)
+            total -= weight * (log_likelihood(first, words) + log_likelihood(second, words))
+        return total / sum(len(with_end(sample)) for sample in tokens[0])
+
+    assert_gradient_of(loss, variables["params"], result.params)
+
+
 def test_a_paragraphs_update_is_the_gradient_of_equations_24_to_26():
     weights = {"paragraph_weight": 0.6, "sentence_weight": 1.3, "stop_weight": 2.0}
     layers = TINY["hierarchical"], {"model.dropout": 0.0, "scst": weights}

@@ -12,7 +12,7 @@ from cavp_jax import UserError, load_config, train_and_evaluate
 from cavp_jax.config import BUNDLED, make_config
 from cavp_jax.data import prepare
 from cavp_jax.data.captions import read_captions
-from cavp_jax.data.features import read_features
+from cavp_jax.data.feature_files import read_features
 from cavp_jax.data.scenes import write_scenes
 from cavp_jax.report import formats, intervals, table
 from cavp_jax.runs.logs import read_metrics

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import signal
@@ -17,6 +18,7 @@ COMMANDS = {
     "prepare": "prepare",
     "evaluate": "evaluate",
     "score": "score",
+    "compare": "compare",
     "caption": "caption",
     "explain": "explain",
     "report": "report",
@@ -56,6 +58,9 @@ def _log_to_stderr() -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # A terminal may know only ASCII.
     parser = _parser()
     options, rest = parser.parse_known_args(argv)
     options.overrides = rest

@@ -44,7 +44,7 @@ def _machine_lines(report: dict[str, Any]) -> Iterator[str]:
     free = f", {readable_size(workdir['free_bytes'])} free" if workdir["free_bytes"] else ""
     yield f"Software    {versions}"
     yield f"Devices     {machine['devices']}, {readable_size(machine['device_memory_bytes'])} each"
-    yield f"Java        {machine['java'] or 'not installed, so there will be no official scores'}"
+    yield f"Java        {machine['java'] or 'not installed, so there will be no METEOR'}"
     yield f"Run folder  {workdir['path']} {takes}{free}"
 
 

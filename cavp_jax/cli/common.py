@@ -2,7 +2,8 @@
 
 import argparse
 import json
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from cavp_jax.errors import UserError
@@ -21,6 +22,7 @@ _DECODE_FLAGS = {
     "top_k": "sample from this many words",
     "top_p": "sample from the fewest words that hold this probability",
     "unknown": "allow or suppress UNK; auto suppresses it in beam search only",
+    "min_words": "never end a sentence before it has this many words",
     "block_trigrams": "never repeat three words in a row",
     "block_bad_endings": 'never end on a word such as "with" or "a"',
 }
@@ -30,12 +32,14 @@ def add_weights(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--weights",
         choices=("xe", "scst", "last"),
-        help="a phase's best weights, or the last (default: the later phase's best)",
+        help="a phase's best weights, or the last (default: the better phase's)",
     )
 
 
-def add_runs(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="several runs form an ensemble")
+def add_runs(parser: argparse.ArgumentParser, starter: bool = False) -> None:
+    """With `starter`, they may be left out."""
+    meaning = "a folder, starter, or a Hugging Face repository's id; several form an ensemble"
+    parser.add_argument("runs", nargs="*" if starter else "+", metavar="RUN", help=meaning)
     add_weights(parser)
     group = parser.add_argument_group("decoding (by default, as the run's config.decode)")
     for name, meaning in _DECODE_FLAGS.items():
@@ -68,10 +72,11 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON only")
 
 
-def add_metrics(parser: argparse.ArgumentParser) -> None:
+def add_metrics(parser: argparse.ArgumentParser, default: Sequence[str] = ()) -> None:
     metrics = DEFAULTS["evaluation"]["metrics"]
+    meaning = f"default: {' '.join(default) or 'all'}"
     parser.add_argument(
-        "--metrics", nargs="+", choices=metrics, default=metrics, help="default: all"
+        "--metrics", nargs="+", choices=metrics, default=default or metrics, help=meaning
     )
 
 
@@ -96,3 +101,12 @@ def print_scores(rows: Mapping[str, Mapping[str, float]], note: str = "") -> Non
     print(aligned(cells))
     if note:
         print(note)
+
+
+def print_one_row(label: str, scores: Mapping[str, float], note: str, as_json: bool) -> None:
+    if as_json:
+        if note:
+            logging.getLogger(__name__).info(note)
+        print_json(scores)
+    else:
+        print_scores({label: scores}, note)

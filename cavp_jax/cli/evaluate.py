@@ -1,7 +1,6 @@
 """Caption a split with a run, or an ensemble, and print the official scores."""
 
 import argparse
-import logging
 
 from cavp_jax.cli import common
 from cavp_jax.errors import UserError
@@ -47,9 +46,5 @@ def run(options: argparse.Namespace) -> None:
     if not scores.per_image:
         raise UserError(f"Nothing could be scored: {next(iter(scores.missing.values()))}.")
     warn_missing(scores.missing)
-    note = decoding_note(captioner.config.decode)
-    if options.json:
-        logging.getLogger(__name__).info(note)
-        common.print_json(scores.overall)
-    else:
-        common.print_scores({options.split: scores.overall}, note)
+    note = decoding_note(captioner.config.decode, scores.units)
+    common.print_one_row(options.split, scores.overall, note, options.json)

@@ -1,18 +1,21 @@
-"""Show where a run looks for each word of a photograph's caption.
+"""Show where a run, or the starter model, looks for each word of a photograph's caption.
 
 A run that was trained on feature files also needs the photographs' --features, with boxes.
 """
 
 import argparse
+import logging
 
 from cavp_jax.cli import common, inputs
 from cavp_jax.errors import UserError, some
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    common.add_runs(parser)
+    common.add_runs(parser, starter=True)
     inputs.add_arguments(parser)
-    parser.add_argument("--out", required=True, metavar="FILE", help="ends in .html, .png or .svg")
+    parser.add_argument(
+        "--out", default="explanation.html", metavar="FILE", help="ends in .html, .png or .svg"
+    )
 
 
 def run(options: argparse.Namespace) -> None:
@@ -33,4 +36,5 @@ def run(options: argparse.Namespace) -> None:
     readings = [captioner.read(photos[key], found[key]) for key in photos if key in found]
     Explanation(readings).save(options.out)
     for reading in readings:
-        print(reading.name, reading.caption, sep="\t")
+        print(reading.name, reading.caption if options.runs else reading.sentence, sep="\t")
+    logging.getLogger(__name__).info(f"Wrote {options.out}")

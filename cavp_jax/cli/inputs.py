@@ -1,7 +1,6 @@
-"""The flags that name images, as photographs or as features, and reading them."""
+"""The flags that name caption files, photographs and features, and reading them."""
 
 import argparse
-import logging
 from collections.abc import Container, Iterator
 from typing import TYPE_CHECKING
 
@@ -10,6 +9,7 @@ from cavp_jax.errors import UserError
 if TYPE_CHECKING:
     from cavp_jax.captioner import Captioner
     from cavp_jax.data.features import Damaged, Features
+    from cavp_jax.data.fields import Hints
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,9 +20,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="TSV, npy, npz or HDF5 files, folders of them, or LMDB folders",
     )
-    parser.add_argument("--boxes", metavar="DIR", help="a folder of <id>.npy boxes")
-    parser.add_argument(
+    group = parser.add_argument_group("reading features")
+    group.add_argument("--boxes", metavar="DIR", help="a folder of <id>.npy boxes")
+    group.add_argument(
         "--feature-order", metavar="LIST", help="the images of a stacked HDF5 file that has no ids"
+    )
+    group.add_argument("--feature-key", metavar="NAME", help="the array that holds the features")
+    group.add_argument("--box-key", metavar="NAME", help="the array that holds the boxes")
+    group.add_argument(
+        "--box-format", choices=("xyxy", "xywh"), help="corners, or width and height"
+    )
+    group.add_argument("--channels", choices=("first", "last"), help="where the width's axis is")
+
+
+def add_caption_flags(parser: argparse.ArgumentParser, what: str, prefix: str = "") -> None:
+    group = parser.add_argument_group(f"reading the {what}; a field is a name or a column's number")
+    group.add_argument(f"--{prefix}image-field", metavar="FIELD")
+    group.add_argument(f"--{prefix}caption-field", metavar="FIELD", nargs="+", default=())
+    group.add_argument(
+        f"--{prefix}encoding", default="utf-8", metavar="NAME", help="default: utf-8"
+    )
+    if not prefix:
+        group.add_argument("--split-field", metavar="FIELD")
+        group.add_argument(
+            "--match-by",
+            choices=("file", "id", "name"),
+            help="other files give its images' file names, or their ids; name ignores folders",
+        )
+
+
+def caption_hints(options: argparse.Namespace, prefix: str = "") -> "Hints":
+    from cavp_jax.data.fields import Hints
+
+    flags, own = vars(options), prefix.replace("-", "_")
+    return Hints(
+        image_field=flags[f"{own}image_field"],
+        caption_fields=flags[f"{own}caption_field"],
+        split_field=flags.get(f"{own}split_field"),
+        encoding=flags[f"{own}encoding"],
+        paragraphs=flags.get("paragraphs", False),
+        flag=f"--{prefix}",
     )
 
 
@@ -33,31 +70,39 @@ def require_one(options: argparse.Namespace) -> None:
 
 def features(options: argparse.Namespace) -> "Iterator[Features | Damaged]":
     from cavp_jax.data.captions import read_names
-    from cavp_jax.data.features import read_features
+    from cavp_jax.data.feature_files import FeatureHints, read_features
 
-    order = read_names(options.feature_order) if options.feature_order else None
-    return read_features(options.features, options.boxes, order)
+    order = [*map(str, read_names(options.feature_order))] if options.feature_order else None
+    names = options.feature_key, options.box_key, options.box_format, options.channels
+    return read_features(options.features, FeatureHints(options.boxes, order, *names))
 
 
 def readable(
-    options: argparse.Namespace, captioner: "Captioner", wanted: Container[str] | None = None
+    options: argparse.Namespace,
+    captioner: "Captioner",
+    wanted: Container[str] | None = None,
+    done: Container[str] = (),
 ) -> "Iterator[Features]":
-    """What the flags name, as the captioner takes it, with a warning for each damaged image."""
-    from cavp_jax.data.features import Damaged
+    """What the flags name, as the captioner takes it, with a warning for each damaged image.
+
+    `wanted` has keys, and `done` has the paths of images to leave out.
+    """
+    from tqdm import tqdm
+
+    from cavp_jax.data.features import undamaged
+    from cavp_jax.vision.photos import find_photos
+
+    def is_due(key: str, path: object) -> bool:
+        return (not wanted or key in wanted) and str(path) not in done
 
     if options.features:
-        items = features(options)
+        items = tqdm(features(options), "features", unit="", disable=None, leave=False, delay=2)
     else:
-        from cavp_jax.vision.extraction import extract
-        from cavp_jax.vision.photos import find_photos
-
         photos = find_photos(options.images).items()
-        items = extract(captioner.extractor, {k: p for k, p in photos if not wanted or k in wanted})
-    found = False
-    for item in items:
-        if isinstance(item, Damaged):
-            logging.getLogger(__name__).warning(f"Skipped {item.where}: {item.problem}")
-        elif not wanted or item.key in wanted:
+        items = captioner.extract({key: path for key, path in photos if is_due(key, path)})
+    found = bool(done)
+    for item in undamaged(items):
+        if is_due(item.key, item.where):
             found = True
             yield item
     if not found:

@@ -2,10 +2,19 @@
 
 import argparse
 import logging
+import shlex
+from typing import TYPE_CHECKING
 
 from cavp_jax.cli import common, inputs
+from cavp_jax.errors import UserError
+from cavp_jax.settings import Data
+
+if TYPE_CHECKING:
+    from cavp_jax.vision.recipe import Recipe
 
 log = logging.getLogger(__name__)
+
+_SMALL_SET = 3000  # Training images.
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,11 +23,15 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         required=True,
         metavar="FILE",
-        help="Karpathy JSON, COCO annotations, Flickr's token file, JSON, JSON Lines or CSV",
+        help="JSON, CSV, xlsx, Parquet, Flickr's token file, or a folder: see docs/data.md",
     )
     for split in ("train", "val", "test"):
         parser.add_argument(f"--{split}", metavar="LIST", help=f"the images of the {split} split")
     inputs.add_arguments(parser)
+    inputs.add_caption_flags(parser, "captions")
+    parser.add_argument(
+        "--like", metavar="RUN", help="make the features that a run takes, such as the starter"
+    )
     parser.add_argument(
         "--backbone",
         metavar="NAME",
@@ -29,6 +42,11 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--regions", type=int, metavar="N", help="detr: objects to keep (36)")
     parser.add_argument("--out", required=True, metavar="DATA", help="a new folder")
     parser.add_argument("--paragraphs", action="store_true", help="split captions into sentences")
+    parser.add_argument(
+        "--units",
+        choices=("words", "characters"),
+        help="of Chinese, Japanese or Thai; by default characters, unless it is segmented",
+    )
     parser.add_argument("--tag", action="store_true", help="tag parts of speech, for cloning")
     parser.add_argument(
         "--dtype", choices=("float16", "float32"), default="float16", help="of the stored features"
@@ -38,17 +56,19 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from cavp_jax import files
-    from cavp_jax.data.captions import SPLITS, read_captions
+    from cavp_jax.data.captions import read_captions
+    from cavp_jax.data.fields import SPLITS
     from cavp_jax.data.prepare import warn_skipped
     from cavp_jax.data.splits import assign_splits
 
     inputs.require_one(options)
     files.refuse_overwrite(options.out)
-    entries = read_captions(options.captions)
+    recipe, hints = _recipe(options), inputs.caption_hints(options)
+    entries = read_captions(options.captions, hints)
     lists = {split: path for split in SPLITS if (path := getattr(options, split))}
-    for note in assign_splits(entries, lists):
+    for note in assign_splits(entries, lists, hints, options.match_by):
         log.info(note)
-    manifest = _prepare(options, entries)
+    manifest = _prepare(options, entries, recipe)
     warn_skipped(manifest)
     if options.json:
         common.print_json(manifest)
@@ -56,22 +76,38 @@ def run(options: argparse.Namespace) -> None:
         _summarize(options, manifest)
 
 
-def _prepare(options: argparse.Namespace, entries: dict) -> dict:
-    from tqdm import tqdm
-
-    from cavp_jax.data.prepare import prepare
+def _recipe(options: argparse.Namespace) -> "Recipe":
     from cavp_jax.vision.recipe import DINOV2, Recipe
 
-    settings = {name: getattr(options, name) for name in ("paragraphs", "tag", "dtype")}
-    recipe = Recipe.of(options.backbone or DINOV2, options.grid, options.regions)
+    if not options.like:
+        return Recipe.of(options.backbone or DINOV2, options.grid, options.regions)
+    if options.backbone or options.grid or options.regions:
+        raise UserError("--like chooses the backbone. Leave out --backbone, --grid and --regions.")
+    from cavp_jax.runs.sources import open_run
+
+    return Recipe.stored(open_run(options.like).features.get("source"), options.like)
+
+
+def _prepare(options: argparse.Namespace, entries: dict, recipe: "Recipe") -> dict:
+    from tqdm import tqdm
+
+    from cavp_jax.data.features import Features
+    from cavp_jax.data.matching import Images, joined
+    from cavp_jax.data.prepare import prepare
+
+    settings = {name: getattr(options, name) for name in ("paragraphs", "tag", "dtype", "units")}
     if options.images:
         from cavp_jax.vision.preparation import prepare_photos
 
-        return prepare_photos(entries, options.images, recipe, options.out, **settings)
+        paths, match_by = options.images, options.match_by
+        return prepare_photos(entries, paths, recipe, options.out, match_by, **settings)
+    images = Images(entries, options.match_by)
+    names = (item.name for item in inputs.features(options) if isinstance(item, Features))
+    images.settle(names, "--features")
     features = tqdm(inputs.features(options), "features", unit=" images", disable=None)
-    if options.backbone:
+    if options.backbone or options.like:
         features, settings["source"] = map(recipe.checked, features), recipe._asdict()
-    return prepare(entries, features, options.out, **settings)
+    return prepare(entries, joined(features, images), options.out, **settings)
 
 
 def _summarize(options: argparse.Namespace, manifest: dict) -> None:
@@ -85,11 +121,19 @@ def _summarize(options: argparse.Namespace, manifest: dict) -> None:
         f"features: up to {features['max_regions']} regions × {features['width']}, "
         f"{'with' if features['boxes'] else 'without'} boxes"
     )
-    frequent = sum(count >= 5 for _, count, _ in dataset.lexicon)
-    print(f"words: {len(dataset.lexicon):,}, of which {frequent:,} occur 5 times or more in train")
-    limits = Limits(30, 6) if options.paragraphs else Limits(16)
+    frequent, units = sum(count >= 5 for _, count, _ in dataset.lexicon), dataset.units
+    print(
+        f"{units}: {len(dataset.lexicon):,}, of which {frequent:,} occur 5 times or more in train"
+    )
+    longest = Data.max_characters if units == "characters" else 30 if options.paragraphs else 16
+    limits = Limits(longest, 6 if options.paragraphs else 0)
     captions, words = cut_share(dataset.split("train").corpus, limits)
     print(
-        f"the usual limit of {'6 sentences of 30' if options.paragraphs else 16} words shortens "
-        f"{captions:.1%} of the training captions, and cuts {words:.1%} of their words"
+        f"the usual limit of {'6 sentences of ' * options.paragraphs}{longest} {units} shortens "
+        f"{captions:.1%} of the training captions, and cuts {words:.1%} of their {units}"
     )
+    is_small = manifest["splits"]["train"]["images"] < _SMALL_SET
+    if options.like == "starter":
+        print(f"Next: cavp-jax train --config=finetune --data {shlex.quote(options.out)}")
+    elif options.images and is_small and not (options.like or options.backbone):
+        print("So few photographs do far better with --like starter, and then --config=finetune.")

@@ -17,13 +17,25 @@ def add_arguments(parser: argparse.ArgumentParser, required: bool = True) -> Non
         help="a file, a bundled name such as demo, TABLE:ROW, TABLE:all, or a run to continue",
     )
     parser.add_argument("--data", help="a folder that `prepare` wrote, or that --download will")
-    parser.add_argument("--workdir", metavar="RUN", help="default: runs/<the config's name>")
+    parser.add_argument(
+        "--workdir",
+        metavar="RUN",
+        help="default: runs/<the config's name>; for many runs, their parent",
+    )
     parser.add_argument(
         "--download", action="store_true", help="fetch and prepare the data if it is missing"
     )
     common.add_origin(parser)
     parser.add_argument(
-        "--seeds", nargs="+", type=int, default=(), metavar="N", help="for TABLE:all: each row's"
+        "--seeds", nargs="+", type=int, default=(), metavar="N", help="a run for each of these"
+    )
+    parser.add_argument(
+        "--sweep",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar=("FIELD", "VALUE"),
+        help="a run for each value of a config field; give it again for all combinations",
     )
 
 
@@ -38,9 +50,19 @@ def make_plan(options: argparse.Namespace, download: bool) -> "Plan":
     from cavp_jax.training import pipeline
 
     origin = Origin(options.mirror, not options.no_checksums) if download else None
-    plan = Plan.of(options.config, overrides, options.workdir, origin, options.seeds)
+    plan = Plan.of(options.config, overrides, options.workdir, origin, _sweep(options))
     pipeline.start(plan.jobs[0].settings.runtime)
     return plan
+
+
+def _sweep(options: argparse.Namespace) -> dict[str, list]:
+    sweep: dict[str, list] = {"seed": options.seeds} if options.seeds else {}
+    for word, *values in options.sweep:
+        field = word.removeprefix("config.")
+        if not values or field in sweep:
+            raise UserError("Sweep each field once, as in --sweep xe.learning_rate 1e-3 3e-3.")
+        sweep[field] = values
+    return sweep
 
 
 def _overrides(words: list[str]) -> dict[str, str]:

@@ -29,7 +29,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     plan = request.make_plan(options, options.download)
-    if not (plan.table or plan.origin or options.prepare_only):
+    if not (plan.has_many or plan.origin or options.prepare_only):
         _train_one(plan, options)  # It makes the same checks itself.
         return
     verdict = plan.verdict()
@@ -37,8 +37,8 @@ def run(options: argparse.Namespace) -> None:
     plan.fetch(verdict)
     if options.prepare_only:
         return
-    if plan.table:
-        _train_table(plan, verdict, options)
+    if plan.has_many:
+        _train_many(plan, verdict, options)
     else:
         _train_one(plan, options)
 
@@ -49,7 +49,7 @@ def _refuse_blocked(plan: "Plan", verdict: "Verdict", keep_going: bool) -> None:
 
     if not verdict.blocked:
         return
-    if not plan.table:
+    if not plan.has_many:
         raise UserError(*verdict.blocked.values())
     if not verdict.ready or not (keep_going or plan.has_begun()):
         remedy = ["Give --keep-going to train the other rows."] if verdict.ready else []
@@ -60,6 +60,7 @@ def _refuse_blocked(plan: "Plan", verdict: "Verdict", keep_going: bool) -> None:
 
 def _train_one(plan: "Plan", options: argparse.Namespace) -> None:
     from cavp_jax import train_and_evaluate
+    from cavp_jax.data.dataset import Dataset
     from cavp_jax.metrics.official import decoding_note
 
     (job,) = plan.jobs
@@ -67,21 +68,24 @@ def _train_one(plan: "Plan", options: argparse.Namespace) -> None:
     if options.json:
         common.print_json(results)
         return
-    rows = {
-        f"{phase}, {split}": scores
+    units = "words" if not job.config.data.dir else Dataset(job.config.data.dir).units
+    common.print_scores(_rows(results), decoding_note(job.config.decode, units))
+
+
+def _rows(results: dict, *name: str) -> dict[str, dict[str, float]]:
+    return {
+        ", ".join([*name, phase, split]): scores
         for phase, by_split in results.items()
         for split, scores in by_split.items()
     }
-    common.print_scores(rows, decoding_note(job.config.decode))
 
 
-def _train_table(plan: "Plan", verdict: "Verdict", options: argparse.Namespace) -> None:
-    """Trains the rows side by side in --workdir. A row that fails on the way stops no other."""
+def _train_many(plan: "Plan", verdict: "Verdict", options: argparse.Namespace) -> None:
+    """Trains the runs side by side in --workdir. One that fails on the way stops no other."""
     from cavp_jax import train_and_evaluate
     from cavp_jax.report.formats import markdown
     from cavp_jax.report.table import fill, find_results
 
-    assert plan.table
     results = {}
     for job in plan.jobs:
         try:
@@ -92,6 +96,9 @@ def _train_table(plan: "Plan", verdict: "Verdict", options: argparse.Namespace) 
         process.forget_programs()
     if options.json:
         common.print_json(results)
+    elif not plan.table:
+        rows = {row: s for name, own in results.items() for row, s in _rows(own, name).items()}
+        common.print_scores(rows, "`cavp-jax compare` pools their seeds, and gives intervals.")
     elif results:
         datasets = find_results(plan.table, plan.folder).values()
         print(*(markdown(fill(plan.table, runs)) for runs in datasets))

@@ -1,29 +1,19 @@
-"""Reading caption files and split lists."""
+"""Reading caption files and lists of images, and gathering what they say about each image."""
 
+import collections
 import dataclasses
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable
 
-from cavp_jax.data import tables
-from cavp_jax.data.text import IMAGE_SUFFIXES, image_key
-from cavp_jax.errors import UserError
-from cavp_jax.files import PathLike, parse_json, read_text
+from cavp_jax import files
+from cavp_jax.data import fields, tables
+from cavp_jax.data.fields import Hints
+from cavp_jax.data.layouts import Caption, is_text
+from cavp_jax.data.names import Name, distinct_keys, folders_agree, name_of
+from cavp_jax.data.rows import Record, read_records
+from cavp_jax.errors import UserError, some
 
-SPLITS = ("train", "val", "test")
-MAX_CAPTION_CHARACTERS = 10_000
-_SPLIT_NAMES = {name: name for name in SPLITS} | {
-    "restval": "train",
-    "training": "train",
-    "dev": "val",
-    "valid": "val",
-    "validation": "val",
-}
-
-
-class Caption(NamedTuple):
-    raw: str
-    tokens: str | None = None  # The file's own, joined by spaces.
+__all__ = ["Caption", "Entry", "assign_split", "read_captions", "read_names"]
 
 
 @dataclasses.dataclass(slots=True)
@@ -33,47 +23,92 @@ class Entry:
     key: str
     captions: list[Caption]
     split: str | None = None
-    alias: str | None = None  # Another key that its features may have.
+    names: list[Name] = dataclasses.field(default_factory=list)  # Its id, its file, or both.
     size: tuple[float, float] | None = None  # Width, height.
-    file: str | None = None
+
+    @property
+    def file(self) -> Name | None:
+        return _file(self.names)
 
 
-Located = tuple[str, Entry]
+def _file(names: list[Name]) -> Name | None:
+    return next((name for name in names if name.suffix), None)
 
 
-def read_captions(paths: Iterable[PathLike]) -> dict[str, Entry]:
+def read_captions(
+    paths: Iterable[files.PathLike], hints: Hints | None = None, need_captions: bool = True
+) -> dict[str, Entry]:
     """The images of all the files by key, in order of first mention."""
-    entries: dict[str, Entry] = {}
+    entries: list[Entry] = []
+    by_stem = collections.defaultdict[str, list[Entry]](list)
     for path in paths:
-        found = False
-        for where, new in read_entries(path):
-            found, old = True, entries.setdefault(new.key, new)
-            if old is not new:
-                _merge(old, new, where)
+        found = _gather(read_records(path, hints or Hints(), need_captions))
         if not found:
             raise UserError(f"{path} holds no images. Check that it is the caption file.")
+        new = []
+        for entry in found:
+            same = [old for old in by_stem[entry.key] if _may_be_the_same(old, entry)]
+            if len(same) > 1:
+                raise _ambiguous(path, entry.names[0], same)
+            if same:
+                _add(same[0], entry, path)
+            else:
+                new.append(entry)
+        entries += new
+        for entry in new:
+            by_stem[entry.key].append(entry)
+    return _by_key(entries)
+
+
+def _gather(records: Iterable[Record]) -> list[Entry]:
+    """The images of one file, in which an image's name is always spelt alike."""
+    entries, by_name = [], collections.defaultdict[tuple, list[Entry]](list)
+    for record in records:
+        name, file = record.names[0], _file(record.names)
+        namesakes = by_name[name.stem, name.path]
+        same = [entry for entry in namesakes if not file or entry.file in (None, file)]
+        if len(same) > 1:
+            raise _ambiguous(record.where, name, same)
+        if not same:
+            same = [Entry(name.stem, [])]
+            namesakes += same
+            entries += same
+        _add(same[0], record, record.where)
     return entries
 
 
-def read_entries(path: PathLike) -> Iterator[Located]:
-    """One file's records as they stand, each with its place."""
-    text = read_text(path)
-    if not re.match(r"\s*[\[{]", text):
-        return (_record(row, where) for where, row in tables.rows(text, path))
-    if re.match(r"\s*\{[^\r\n]*\}[ \t]*[\r\n]\s*\{", text):
-        places = ((f"{path}, line {number}", line) for number, line in tables.lines(text))
-        return (_record(parse_json(line, where), where) for where, line in places)
-    return _document(parse_json(text, path, _compact), path)
+def _ambiguous(where: object, name: Name, entries: list[Entry]) -> UserError:
+    choices = some(entry.file or entry.names[0] for entry in entries)
+    return UserError(f"{where}: {name} could be any of {choices}. Give each image its own name.")
 
 
-def read_names(path: PathLike) -> list[str]:
-    """The keys in a list of images: a JSON list, or a name on each line."""
-    text = read_text(path)
-    if text.lstrip().startswith("["):
-        return [_key(name, f"{path}, item {i}") for i, name in enumerate(parse_json(text, path), 1)]
-    # Karpathy's lists have the number after each file name.
-    names = (re.sub(r"(\.[A-Za-z]{3,4})\s+\d+\s*$", r"\1", line) for _, line in tables.lines(text))
-    return [image_key(name.strip().strip('"')) for name in names]
+def _may_be_the_same(old: Entry, new: Entry) -> bool:
+    if old.file and new.file:
+        same_name = (old.file.stem, old.file.suffix) == (new.file.stem, new.file.suffix)
+        return same_name and folders_agree(old.file, new.file)
+    return folders_agree(old.names[0], new.names[0])
+
+
+def _add(entry: Entry, more: Entry | Record, where: object) -> None:
+    assign_split(entry, more.split, where)
+    entry.captions += more.captions
+    entry.names += [name for name in more.names if name not in entry.names]
+    entry.size = entry.size or more.size
+
+
+def _by_key(entries: list[Entry]) -> dict[str, Entry]:
+    """Where two images have one id, as two files' own numberings give, their files name them."""
+    counts = collections.Counter(entry.names[0] for entry in entries)
+    names = [
+        entry.names[0] if counts[entry.names[0]] == 1 else entry.file or entry.names[0]
+        for entry in entries
+    ]
+    by_key: dict[str, Entry] = {}
+    for entry, name, key in zip(entries, names, distinct_keys(names), strict=True):
+        entry.key = key
+        if by_key.setdefault(key, entry) is not entry:
+            raise UserError(f"The captions have two images called {name}. Rename one.")
+    return by_key
 
 
 def assign_split(entry: Entry, split: str | None, where: object) -> None:
@@ -84,114 +119,23 @@ def assign_split(entry: Entry, split: str | None, where: object) -> None:
     entry.split = split or entry.split
 
 
-def _merge(old: Entry, new: Entry, where: str) -> None:
-    if old.file and new.file and not (old.file.endswith(new.file) or new.file.endswith(old.file)):
-        raise UserError(
-            f"{where}: {new.file} and {old.file} would both be image {new.key}. Rename one."
-        )
-    assign_split(old, new.split, where)
-    old.captions += new.captions
-    old.alias, old.size, old.file = (
-        old.alias or new.alias,
-        old.size or new.size,
-        old.file or new.file,
-    )
-
-
-def _compact(item: dict) -> Any:
-    """Shrinks Karpathy's sentences while they are parsed, which saves a gigabyte on COCO."""
-    raw, tokens = item.get("raw"), item.get("tokens")
-    if isinstance(raw, str) and isinstance(tokens, list) and all(type(t) is str for t in tokens):
-        return Caption(raw, " ".join(tokens))
-    return item
-
-
-def _fields(item: Any, where: str) -> dict[str, Any]:
-    if not isinstance(item, dict):
-        raise UserError(f'{where}: expected an object such as {{"image": …, "caption": …}}.')
-    return {tables.field_name(k): v for k, v in item.items() if v is not None}
-
-
-def _items(value: Any, where: str) -> Iterator[tuple[str, Any]]:
-    if not isinstance(value, list):
-        raise UserError(f"{where}: expected a list. See docs/data.md for the layouts.")
-    return ((f"{where}[{i}]", item) for i, item in enumerate(value))
-
-
-def _key(name: Any, where: str) -> str:
-    if isinstance(name, float) and name.is_integer():
-        name = int(name)
-    if type(name) not in (str, int) or not image_key(name) or not image_key(name).isprintable():
-        raise UserError(f"{where}: {name!r:.60} is no image name or number. Repair the record.")
-    return image_key(name)
-
-
-def _captions(value: Any, where: str) -> list[Caption]:
-    captions = []
-    for item in value if isinstance(value, list) else [value]:
-        item = item.get("raw") if isinstance(item, dict) else item
-        if not isinstance(item, str | Caption):
-            raise UserError(
-                f"{where}: a caption must be text, not {item!r:.60}. Repair the record."
-            )
-        caption = Caption(item) if isinstance(item, str) else item
-        if max(len(caption.raw), len(caption.tokens or "")) > MAX_CAPTION_CHARACTERS:
-            raise UserError(
-                f"{where}: the caption is over the limit of {MAX_CAPTION_CHARACTERS:,} characters. "
-                "Shorten it."
-            )
-        if re.search("[\ud800-\udfff]", caption.raw + (caption.tokens or "")):
-            raise UserError(f"{where}: the caption holds half a Unicode character. Remove it.")
-        captions.append(caption)
-    return captions
-
-
-def _entry(names: list[Any], captions: Any, fields: dict[str, Any], where: str) -> Located:
-    """`names` are the image's names, the preferred one first."""
-    names = [name for name in names if name is not None]
-    if not names or captions is None:
-        raise UserError(
-            f"{where}: a record needs an image ({', '.join(tables.IMAGE_FIELDS[:3])}) and a "
-            f"caption ({', '.join(tables.CAPTION_FIELDS)}). Add the missing field."
-        )
-    entry = Entry(_key(names[0], where), _captions(captions, where))
-    entry.alias = next((k for name in names[1:] if (k := _key(name, where)) != entry.key), None)
-    files = (str(name).strip().replace("\\", "/").lower() for name in names)
-    entry.file = next(("/" + f.lstrip("./") for f in files if f.endswith(IMAGE_SUFFIXES)), None)
-    if split := str(fields.get("split", "")).strip().lower():
-        if split not in _SPLIT_NAMES:
-            raise UserError(f"{where}: unknown split {split!r:.60}. Use train, val or test.")
-        entry.split = _SPLIT_NAMES[split]
-    if all(
-        type(fields.get(side)) in (int, float) and fields[side] > 0 for side in ("width", "height")
-    ):
-        entry.size = fields["width"], fields["height"]
-    return where, entry
-
-
-def _record(item: Any, where: str) -> Located:
-    fields = _fields(item, where)
-    captions = next((fields[name] for name in tables.CAPTION_FIELDS if name in fields), None)
-    numbered = [v for k, v in fields.items() if re.fullmatch(r"caption_?\d+", k)]
-    if numbered and captions is not None:
-        captions = [captions, *numbered]
-    return _entry([fields.get(name) for name in tables.IMAGE_FIELDS], captions, fields, where)
-
-
-def _document(document: Any, path: PathLike) -> Iterator[Located]:
-    if isinstance(document, list):
-        yield from (_record(item, where) for where, item in _items(document, f"{path}, record "))
-        return
-    top = _fields(document, str(path))
-    if "images" not in top and "annotations" not in top:
-        yield _record(document, str(path))
-    for where, item in _items(top.get("images", []), f"{path}, images"):
-        fields = _fields(item, where)
-        if "sentences" in fields:  # Karpathy's layout.
-            coco, file = fields.get("cocoid"), fields.get("filename")
-            names = [file, fields.get("imgid")] if coco is None else [coco, file]
-            yield _entry(names, fields["sentences"], fields, where)
-        else:
-            yield _entry([fields.get("id"), fields.get("file_name")], [], fields, where)
-    for where, item in _items(top.get("annotations", []), f"{path}, annotations"):
-        yield _record(item, where)
+def read_names(
+    path: files.PathLike, hints: Hints | None = None, split: str | None = None
+) -> list[Name]:
+    """A JSON list of images, a name on each line, or a caption file's images of this split."""
+    hints = hints or Hints()
+    text = files.read_text(path, hints.encoding, "--encoding") if is_text(path) else "{"
+    if re.match(r"\s*\[\s*[^\s{]", text):
+        items = files.parse_json(text, path)
+        if strange := [item for item in items if type(item) not in (str, int, float)]:
+            raise UserError(f"{path}: {strange[0]!r:.60} is no image name or number. Repair it.")
+        return [name_of(str(item)) for item in items]
+    lines = [line.strip() for _, line in tables.lines(text)]
+    header = fields.unique_names(re.split(r'[",;|\t]+', lines[0])) if lines else []
+    is_table = fields.image_fields(header, Hints()) or re.search(r"\.\w{3,4}[#,;|\t]\D", text[:999])
+    if re.match(r"\s*[\[{]", text) or is_table or re.match(r".*#\d+\t", text):
+        entries = read_captions([path], hints, need_captions=False).values()
+        return [e.file or e.names[0] for e in entries if not split or e.split in (None, split)]
+    # Karpathy's lists have the number after each file name.
+    names = (re.sub(r"(\.[A-Za-z]{3,4})\s+\d+$", r"\1", line) for line in lines)
+    return [name_of(name.strip('"')) for name in names]

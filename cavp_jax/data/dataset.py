@@ -13,9 +13,10 @@ from jaxtyping import Float
 from cavp_jax import files
 from cavp_jax.data.corpus import Corpus, Frequencies, Indices
 from cavp_jax.data.records import RecordReader, RegionArrays, record_file
+from cavp_jax.data.text import Units
 from cavp_jax.errors import UserError, reading
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Dataset:
@@ -24,11 +25,21 @@ class Dataset:
         remedy = "Give a folder that `cavp-jax prepare` wrote."
         self.manifest = files.read_manifest(folder, "dataset.json", FORMAT, remedy)
         self.features: dict[str, Any] = self.manifest["features"]
+        self.units: Units = self.manifest.get("units", "words")  # Format 1 has only words.
 
     @functools.cached_property
     def lexicon(self) -> list[tuple[str, int, int]]:
         """Each word with its count in the training split and in all, in the order of their ids."""
         return files.read_json(self.folder / "vocabulary.json")
+
+    def photos(self) -> dict[str, str]:
+        """Where each image's photograph was, if the data was prepared from photographs."""
+        path = self.folder / "photos.json"
+        return files.read_json(path) if path.exists() else {}
+
+    def references(self, split: str) -> dict[str, list[str]]:
+        """The raw captions by image key, in the order of the images."""
+        return files.read_json(self.folder / f"{split}.json")
 
     def arrays(self, name: str) -> dict[str, np.ndarray]:
         path = files.existing(self.folder / f"{name}.npz")
@@ -93,7 +104,7 @@ class Split:
     @functools.cached_property
     def references(self) -> dict[str, list[str]]:
         """The raw captions by image key, in the order of the images."""
-        parts = (files.read_json(self.dataset.folder / f"{name}.json") for name in self.names)
+        parts = map(self.dataset.references, self.names)
         return {key: captions for part in parts for key, captions in part.items()}
 
     def read(self, images: Indices) -> RegionArrays:

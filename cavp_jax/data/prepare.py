@@ -1,23 +1,26 @@
 """Joining captions with features into a prepared dataset."""
 
 import collections
+import dataclasses
 import hashlib
 import itertools
 import logging
+import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
 
 from cavp_jax import files
-from cavp_jax.data.captions import SPLITS, Caption, Entry
+from cavp_jax.data.captions import Caption, Entry
 from cavp_jax.data.corpus import FIRST_WORD, OTHER_ID, Corpus, offsets
 from cavp_jax.data.dataset import FORMAT
 from cavp_jax.data.features import Damaged, Features
+from cavp_jax.data.fields import SPLITS
 from cavp_jax.data.records import RecordWriter
 from cavp_jax.data.tagging import Tagger
-from cavp_jax.data.text import split_sentences, tokenize
+from cavp_jax.data.text import Units, split_sentences, tokenize, units_of
 from cavp_jax.errors import UserError, some
 
 Skipped = dict[str, list[str]]  # Names, by the reason.
@@ -32,18 +35,24 @@ def prepare(
     tag: bool = False,
     dtype: str = "float16",
     source: Mapping[str, Any] | None = None,
+    units: Units | None = None,
+    photos: Mapping[str, files.PathLike] | None = None,
 ) -> dict[str, Any]:
     """Writes the dataset whole or not at all, and returns its manifest.
 
     Args:
         entries: The captions, with their splits assigned.
-        features: Read once, and never held in memory.
+        features: Under the entries' keys. They are read once, and never held in memory.
         out: A new folder.
         paragraphs: Split the captions into sentences.
         tag: Store the part-of-speech expert that behaviour cloning needs.
         dtype: How the features are stored.
         source: How the features were made, if that is known.
+        units: By default, as the captions' script and spacing suggest.
+        photos: Where the photographs are, by key, for the pages that show them.
     """
+    captions = (caption for entry in entries.values() for caption in entry.captions)
+    units = units or units_of(caption.tokens or caption.raw for caption in captions)
     tagger, skipped = Tagger() if tag else None, collections.defaultdict[str, list[str]](list)
     with files.new_folder(out) as folder:
         splits, summary = _write_features(
@@ -54,7 +63,10 @@ def prepare(
             raw = {e.key: [caption.raw for caption in e.captions] for e in members}
             files.write_json(folder / f"{split}.json", raw)
             digest.update((folder / f"{split}.json").read_bytes())
-        corpora = _write_text(folder, splits, paragraphs, tagger)
+        corpora = _write_text(folder, splits, _Tokenizer(paragraphs, units), tagger)
+        if photos:
+            places = {key: os.path.abspath(photo) for key, photo in photos.items()}
+            files.write_json(folder / "photos.json", places)
         for corpus in corpora.values():
             digest.update(corpus.ids.tobytes() + corpus.caption_starts.tobytes())
         manifest = {
@@ -66,6 +78,7 @@ def prepare(
             },
             "features": summary | {"dtype": dtype, "source": source},
             "paragraphs": paragraphs,
+            "units": units,
             "tagged": tag,
             "skipped": dict(skipped),
         }
@@ -78,14 +91,24 @@ def warn_skipped(manifest: Mapping[str, Any]) -> None:
         logging.getLogger(__name__).warning(f"Skipped {len(names):,} {reason}: {some(names, 3)}")
 
 
-def _words(caption: Caption) -> list[str]:
-    return tokenize(caption.raw) if caption.tokens is None else caption.tokens.lower().split()
+class _Tokenizer(NamedTuple):
+    paragraphs: bool = False
+    units: Units = "words"
+
+    def words(self, caption: Caption) -> list[str]:
+        if caption.tokens is None or self.units == "characters":
+            return tokenize(caption.raw, self.units)
+        return caption.tokens.lower().split()
+
+    def sentences(self, caption: Caption) -> list[list[str]]:
+        texts = split_sentences(caption.raw) if self.paragraphs else []
+        return [tokenize(text, self.units) for text in texts] or [self.words(caption)]
 
 
 def _usable(entries: Mapping[str, Entry], skipped: Skipped) -> dict[str, Entry]:
     usable = {}
     for key, entry in entries.items():
-        captions = [caption for caption in entry.captions if _words(caption)]
+        captions = [caption for caption in entry.captions if _Tokenizer().words(caption)]
         if len(captions) < len(entry.captions):
             skipped["captions with no words"] += [key] * (len(entry.captions) - len(captions))
         if not captions:
@@ -93,7 +116,7 @@ def _usable(entries: Mapping[str, Entry], skipped: Skipped) -> dict[str, Entry]:
         elif entry.split is None:
             skipped["images in no split"].append(key)
         else:
-            usable[key] = Entry(key, captions, entry.split, entry.alias, entry.size)
+            usable[key] = dataclasses.replace(entry, captions=captions)
     return usable
 
 
@@ -102,28 +125,17 @@ def _matched(
 ) -> Iterator[tuple[Entry, Features]]:
     """Each usable image with its features, in the order of the feature files."""
     usable = _usable(entries, skipped)
-    aliases = {entry.alias: key for key, entry in entries.items() if entry.alias}
     seen: dict[str, tuple[str, bytes]] = {}
-    keyed_by: dict[bool, str] = {}
     for item in features:
         if isinstance(item, Damaged):
-            skipped[item.kind].append(f"{item.where}: {item.problem}")
+            skipped[item.kind].append(": ".join(filter(None, (item.where, item.problem))))
             continue
-        key = item.key if item.key in entries else aliases.get(item.key)
-        if key is None:
-            skipped["features with no captions"].append(item.key)
-            continue
-        if aliases.get(item.key, key) != key or item.key not in entries:
-            keyed_by[item.key in entries] = item.key
-        if len(keyed_by) == 2:
-            raise UserError(
-                f"{item.where}: the captions give each image two names, and feature keys "
-                f"{some(keyed_by.values())} fit different ones. Keep one name in the caption file."
-            )
+        key = item.key
         mark = hashlib.sha256(item.values.tobytes()).digest()
         if key in seen and seen[key][1] != mark:
             raise UserError(
-                f"{item.where}: image {key} has other features in {seen[key][0]}. Remove one."
+                f"{item.where}: image {key} has other features in {seen[key][0]}. Remove one, or "
+                "name the images in the captions with their folders."
             )
         if key in seen:
             skipped["repeated features"].append(key)
@@ -136,7 +148,8 @@ def _matched(
         found = "; ".join(f"{reason}: {some(names, 2)}" for reason, names in skipped.items())
         raise UserError(
             f"No training image has both captions and features ({found or 'no training split'}). "
-            "Check that the files belong together."
+            "Check that the files belong together. If only their folders differ, give "
+            "--match-by name."
         )
 
 
@@ -189,17 +202,14 @@ def _write_features(
 
 
 def _write_text(
-    folder: epath.Path, splits: Mapping[str, list[Entry]], paragraphs: bool, tagger: Tagger | None
+    folder: epath.Path,
+    splits: Mapping[str, list[Entry]],
+    tokenizer: _Tokenizer,
+    tagger: Tagger | None,
 ) -> dict[str, Corpus]:
-    def sentences(caption: Caption) -> list[list[str]]:
-        if not paragraphs:
-            return [_words(caption)]
-        return [tokenize(sentence) for sentence in split_sentences(caption.raw)] or [
-            _words(caption)
-        ]
-
     def walk(split: str) -> Iterator[list[list[str]]]:
-        return (sentences(caption) for entry in splits[split] for caption in entry.captions)
+        captions = (caption for entry in splits[split] for caption in entry.captions)
+        return map(tokenizer.sentences, captions)
 
     counts = {
         split: collections.Counter(w for caption in walk(split) for s in caption for w in s)

@@ -14,7 +14,7 @@ import h5py
 import numpy as np
 
 from cavp_jax.data.captions import read_captions
-from cavp_jax.data.features import read_features
+from cavp_jax.data.feature_files import read_features
 from cavp_jax.data.prepare import prepare
 from cavp_jax.files import PathLike
 

@@ -4,13 +4,20 @@ import hashlib
 from collections.abc import Mapping
 
 from cavp_jax.data.captions import Entry, assign_split, read_names
+from cavp_jax.data.fields import Hints
+from cavp_jax.data.matching import Images
 from cavp_jax.errors import UserError, some
 from cavp_jax.files import PathLike
 
 _MOST_HELD_OUT = 5000
 
 
-def assign_splits(entries: dict[str, Entry], lists: Mapping[str, PathLike]) -> list[str]:
+def assign_splits(
+    entries: dict[str, Entry],
+    lists: Mapping[str, PathLike],
+    hints: Hints | None = None,
+    match_by: str | None = None,
+) -> list[str]:
     """Sets each entry's split, or None to leave it out. Returns notes on what it did.
 
     Lists replace the splits in the caption files. With no training list, the images in no list
@@ -18,12 +25,13 @@ def assign_splits(entries: dict[str, Entry], lists: Mapping[str, PathLike]) -> l
     """
     notes = []
     if lists:
-        by_name = {entry.alias: entry for entry in entries.values()} | entries
+        images = Images(entries, match_by)
         for entry in entries.values():
             entry.split = None
         for split, path in lists.items():
-            names = read_names(path)
-            unknown = [name for name in names if name not in by_name]
+            names = read_names(path, hints, split)
+            keys = images.find_all(names, path)
+            unknown = [name for name, key in zip(names, keys, strict=True) if not key]
             if len(unknown) == len(names):
                 raise UserError(
                     f"{path} names no image that has captions. It has "
@@ -34,18 +42,17 @@ def assign_splits(entries: dict[str, Entry], lists: Mapping[str, PathLike]) -> l
                 notes.append(
                     f"Skipped {len(unknown):,} of {path} with no captions: {some(unknown)}"
                 )
-            for name in names:
-                if name in by_name:
-                    assign_split(by_name[name], split, path)
+            for key in filter(None, keys):
+                assign_split(entries[key], split, path)
         if "train" not in lists:
             for entry in entries.values():
                 entry.split = entry.split or "train"
             notes.append("The images in no list are the training split.")
     elif not any(entry.split for entry in entries.values()):
-        keys = [key for key, entry in entries.items() if entry.captions]
-        keys.sort(key=lambda key: hashlib.sha256(key.encode()).digest())
-        held = min(max(len(keys) // 10, int(len(keys) >= 3)), _MOST_HELD_OUT)
-        for rank, key in enumerate(keys):
+        usable = [key for key, entry in entries.items() if entry.captions]
+        usable.sort(key=lambda key: hashlib.sha256(key.encode()).digest())
+        held = min(max(len(usable) // 10, int(len(usable) >= 3)), _MOST_HELD_OUT)
+        for rank, key in enumerate(usable):
             entries[key].split = "val" if rank < held else "test" if rank < 2 * held else "train"
         notes.append(
             f"No splits were given. In the fixed order of their names' SHA-256, the first {held:,} "

@@ -1,43 +1,74 @@
-"""Words, sentences, image names and the vocabulary."""
+"""Words, sentences and the vocabulary."""
 
 import dataclasses
 import functools
+import itertools
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from typing import Literal
+
+import regex
 
 END, UNKNOWN, FULL_STOP = "<end>", "UNK", "."
-IMAGE_SUFFIXES = tuple(".jpg .jpeg .jfif .png .webp .avif .heic .bmp .gif .tif .tiff".split())
+BAD_ENDINGS = "a an the in for at of with before after on upon near to is are am and".split()
 
-_COCO_NAME = re.compile(r"(?:COCO_[a-z]+\d{4}_)?(\d{12})", re.IGNORECASE | re.ASCII)
+# What a token is in the scripts that have no spaces. All other scripts have words either way.
+Units = Literal["words", "characters"]
+
+_LETTER = r"[\p{L}\p{M}\p{N}\u200c\u200d]"
+_JOINERS = "'’‘`´·׳״\xad"  # These stand inside a word, and its token leaves them out.
+_INITIALS = rf"\p{{LC}}(?:\.\p{{LC}}(?!{_LETTER}))+"
+_INSIDE = rf"[{_JOINERS}]|(?<=\d)[.,:](?=\d)"
+_WORD = regex.compile(rf"{_INITIALS}|[\p{{L}}\p{{N}}]{_LETTER}*(?:(?:{_INSIDE}){_LETTER}+)*")
+_LEFT_OUT = regex.compile(rf"[{_JOINERS}]|(?<!\d)\.")
+_UNSPACED = r"[[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー]--\p{P}]"
+_CHARACTER = regex.compile(rf"{_UNSPACED}\p{{M}}*", regex.V1)
+_SPACE_BETWEEN = regex.compile(rf"(?<={_UNSPACED}\p{{M}}*)\s+(?={_UNSPACED})", regex.V1)
+_SPACE_BESIDE = regex.compile(rf"(?<={_UNSPACED}\p{{M}}*) | (?={_UNSPACED})", regex.V1)
+_SAMPLE = 5000  # Captions enough to tell their script.
+
 _TITLES = frozenset(["mr", "mrs", "ms", "dr", "prof", "mt", "vs", "e.g", "i.e", "approx"])
 # These may also end a sentence, and do if one of `_OPENERS` follows.
 _ABBREVIATIONS = frozenset(["st", "ave", "rd", "blvd", "jr", "sr", "etc", "inc", "co", "no", "ft"])
 _OPENERS = frozenset(
     "a an the there it its he his she her they their this these one two in on".split()
 )
-_STOP = re.compile(r"[.!?。！？]+[\"'”’)]*")
+_STOP = re.compile(r"[.!?。！？।]+[\"'”’)]*")
 _LAST_WORD, _NEXT_WORD = re.compile(r"[\w.]*$"), re.compile(r"\s*(\w*)(\.?)")
 
 
-class _Punctuation(dict):
-    """A `str.translate` table: dashes and slashes separate words, other punctuation vanishes."""
-
-    def __missing__(self, code: int) -> str:
-        character = chr(code)
-        category = unicodedata.category(character)
-        if character.isspace() or character == "/" or category == "Pd":
-            self[code] = " "
-        else:
-            self[code] = "" if category[0] in "PSC" else character
-        return self[code]
+def units_of(texts: Iterable[str]) -> Units:
+    """`characters`, if the texts have Chinese, Japanese, Thai or the like, not segmented."""
+    sample = "|".join(itertools.islice(texts, _SAMPLE))
+    characters, spaces = len(_CHARACTER.findall(sample)), len(_SPACE_BETWEEN.findall(sample))
+    is_common = characters > len(sample.split()) / 10
+    return "characters" if is_common and spaces < 0.15 * characters else "words"
 
 
-_PUNCTUATION = _Punctuation()
+def spaced(text: str, units: Units) -> str:
+    """With spaces around the characters that are tokens of their own."""
+    return _CHARACTER.sub(r" \g<0> ", text) if units == "characters" else text
 
 
-def tokenize(text: str) -> list[str]:
-    return unicodedata.normalize("NFC", text).lower().translate(_PUNCTUATION).split()
+def unspaced(text: str) -> str:
+    """Without the spaces that Chinese, Japanese or Thai would not have."""
+    return _SPACE_BESIDE.sub("", text)
+
+
+def written_words(text: str, units: Units = "words") -> list["regex.Match[str]"]:
+    """The words as they are written, and where."""
+    return list(_WORD.finditer(spaced(unicodedata.normalize("NFC", text), units)))
+
+
+def token_of(word: str) -> str:
+    """Dog's is dogs, and U.S is us. 1.5 stays."""
+    return word.lower() if word.isalnum() else _LEFT_OUT.sub("", word.lower())
+
+
+def tokenize(text: str, units: Units = "words") -> list[str]:
+    words = _WORD.findall(spaced(unicodedata.normalize("NFC", text), units))
+    return [token_of(word) for word in words]
 
 
 def _ends_sentence(before: str, stop: str, after: str) -> bool:
@@ -45,7 +76,7 @@ def _ends_sentence(before: str, stop: str, after: str) -> bool:
     following, dot = _NEXT_WORD.match(after).groups()  # type: ignore[union-attr]
     touching = after[:1].isalnum()
     if stop != ".":
-        return stop[-1] in ".!?。！？" or not following.islower()
+        return stop[-1] in ".!?。！？।" or not following.islower()
     if re.sub(r"^.*\d\.", "", last) in _TITLES or (
         touching and following[0].isdigit() and not last.isalpha()
     ):
@@ -74,29 +105,17 @@ def split_sentences(paragraph: str) -> list[str]:
     return [piece.strip() for piece in pieces if tokenize(piece)]
 
 
-def image_key(name: str | int) -> str:
-    """One spelling for an image: no folder, no suffix, and the number of a COCO file name."""
-    key = re.split(r"[/\\]", unicodedata.normalize("NFC", str(name).strip()))[-1]
-    if key.lower().endswith(IMAGE_SUFFIXES):
-        key = key.rpartition(".")[0]
-    coco = _COCO_NAME.fullmatch(key)
-    return str(int(coco[1])) if coco else key
-
-
-def image_id(key: str) -> str | int:
-    """A key as results files have it: a number where it is one."""
-    return int(key) if re.fullmatch(r"0|[1-9][0-9]{0,14}", key) else key
-
-
 @dataclasses.dataclass(frozen=True)
 class Vocabulary:
     """A model's classes. The end token is first and the unknown word is last, as in the peers."""
 
     words: tuple[str, ...]
+    units: Units = "words"
 
     @classmethod
-    def of(cls, words: Iterable[str]) -> "Vocabulary":
-        return cls((END, *(w for w in dict.fromkeys(words) if w not in (END, UNKNOWN)), UNKNOWN))
+    def of(cls, words: Iterable[str], units: Units = "words") -> "Vocabulary":
+        plain = (word for word in dict.fromkeys(words) if word not in (END, UNKNOWN))
+        return cls((END, *plain, UNKNOWN), units)
 
     def __len__(self) -> int:
         return len(self.words)
@@ -112,9 +131,13 @@ class Vocabulary:
     def encode(self, words: Iterable[str]) -> list[int]:
         return [self.index.get(word, self.unknown) for word in words]
 
-    def decode(self, tokens: Sequence) -> str:
-        """The text of a sentence's tokens, or of a list of them, each then with a full stop."""
+    def spell(self, tokens: Sequence) -> str:
+        """A sentence's tokens with spaces between; or a list of sentences, each with a stop."""
         if len(tokens) and isinstance(tokens[0], list):
-            return " ".join(f"{text}." for text in map(self.decode, tokens) if text)
+            return " ".join(f"{text}." for text in map(self.spell, tokens) if text)
         words = [self.words[token] for token in tokens] + [END]
         return " ".join(words[: words.index(END)]).replace(f" {FULL_STOP}", FULL_STOP)
+
+    def decode(self, tokens: Sequence) -> str:
+        """The caption as it is scored."""
+        return unspaced(self.spell(tokens)) if self.units == "characters" else self.spell(tokens)

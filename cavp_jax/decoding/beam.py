@@ -38,6 +38,13 @@ class Beam:
     groups: int = 1
     diversity: float = 0.5
 
+    def log_probability(
+        self, score: Float[Array, "*rows"], tokens: Int[Array, "*rows steps"]
+    ) -> Array:
+        """A sentence's score without the length penalty. It takes JAX's arrays or NumPy's."""
+        lengths = ((tokens != 0).sum(-1) + 1).clip(max=tokens.shape[-1])
+        return score * lengths.astype("float32") ** self.length_penalty
+
 
 class Hypotheses(NamedTuple):
     tokens: Tokens

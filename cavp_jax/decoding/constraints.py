@@ -38,12 +38,14 @@ class Constraints:
         bad_endings: Classes that may not be a caption's last word.
         block_trigrams: No three words in a row appear twice.
         others: The user's rules.
+        min_words: No sentence ends before it has this many.
     """
 
     banned: tuple[int, ...] = ()
     bad_endings: tuple[int, ...] = ()
     block_trigrams: bool = False
     others: tuple[Constraint, ...] = ()
+    min_words: int = 0
 
     def __call__(
         self,
@@ -60,6 +62,8 @@ class Constraints:
 
         if self.banned:
             scores = jnp.where(jnp.isin(classes, jnp.array(self.banned)), -jnp.inf, scores)
+        if self.min_words:
+            scores = jnp.where((classes == 0) & (position < self.min_words), -jnp.inf, scores)
         if self.bad_endings:
             bad = jnp.array(self.bad_endings)
             ends_badly = (classes == 0) & jnp.isin(before(1), bad)

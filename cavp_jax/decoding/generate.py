@@ -67,6 +67,7 @@ def write(
             tokens, score = beam_search(model, start, steps, strategy, constrain)
             if earlier is None:
                 return tokens, score, None
+            score = strategy.log_probability(score, tokens)  # These are added up.
             # The next sentence starts from the winner's state, which the search has not kept.
             return tokens, jnp.where(start.live, score, 0), read_sentence(model, start, tokens)[0]
         if strategy is None:

@@ -133,4 +133,5 @@ def _config(options: dict[str, Any], state: StateDict, path: pathlib.Path) -> Co
         if kind == "cavp"
         else options.get("max_length", 20) or options["seq_length"]
     )
-    return make_config(_RECIPES[kind], {"model": model, "data.max_words": length})
+    as_the_peers = {"model": model, "data.max_words": length, "decode.min_words": 0}
+    return make_config(_RECIPES[kind], as_the_peers)

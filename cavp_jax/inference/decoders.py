@@ -2,14 +2,12 @@
 
 from cavp_jax import plugins
 from cavp_jax.data.codec import Limits
-from cavp_jax.data.text import Vocabulary
+from cavp_jax.data.text import BAD_ENDINGS, Vocabulary
 from cavp_jax.decoding.beam import Beam
 from cavp_jax.decoding.constraints import Constraint, Constraints
 from cavp_jax.decoding.generate import Decoder, Sampling
 from cavp_jax.errors import UserError
 from cavp_jax.settings import Decode
-
-_BAD_ENDINGS = "a an the in for at of with before after on upon near to is are am and".split()
 
 
 def make_decoder(
@@ -17,12 +15,13 @@ def make_decoder(
 ) -> Decoder:
     strategy = _strategy(decode, n_best, paragraphs=bool(limits.sentences))
     suppress = {"auto": isinstance(strategy, Beam), "suppress": True}.get(decode.unknown)
-    endings = tuple(vocabulary.index[word] for word in _BAD_ENDINGS if word in vocabulary.index)
+    endings = tuple(vocabulary.index[word] for word in BAD_ENDINGS if word in vocabulary.index)
     constraints = Constraints(
         banned=(vocabulary.unknown,) if suppress else (),
         bad_endings=endings if decode.block_bad_endings else (),
         block_trigrams=decode.block_trigrams,
         others=tuple(_constraint(name, decode, vocabulary) for name in decode.constraints),
+        min_words=decode.min_words,
     )
     return Decoder(limits.words, strategy, constraints, max(limits.sentences, 1))
 

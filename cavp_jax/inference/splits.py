@@ -13,7 +13,8 @@ from tqdm import tqdm
 from cavp_jax import devices, hosts
 from cavp_jax.data.batches import prefetch
 from cavp_jax.data.dataset import Split
-from cavp_jax.data.text import Vocabulary, image_id
+from cavp_jax.data.names import image_id
+from cavp_jax.data.text import Vocabulary, tokenize
 from cavp_jax.decoding.generate import Decoder, generate
 from cavp_jax.errors import UserError
 from cavp_jax.metrics import official
@@ -71,10 +72,12 @@ def spell(decoded: Decoded, split: Split, vocabulary: Vocabulary) -> dict[str, s
 def score_split(
     captions: dict[str, str], split: Split, metrics: tuple[str, ...], meteor: Meteor | None = None
 ) -> official.Scores:
-    if empty := sum(not caption for caption in captions.values()):
+    if short := [
+        text for text in captions.values() if len(tokenize(text, split.dataset.units)) < 2
+    ]:
         logging.getLogger(__name__).warning(
-            f"{empty:,} of {len(captions):,} captions are empty. Beam search favours short ones "
-            "when a model, or CAAG's auxiliary head, is barely trained. Try a length penalty of 1."
+            f"{len(short):,} of {len(captions):,} captions have one word or none. Beam search "
+            "favours short ones when a model is barely trained. Try a length penalty of 1."
         )
     scores = official.score(captions, split.references, metrics, meteor)
     if split.dataset.manifest["paragraphs"]:

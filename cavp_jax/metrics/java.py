@@ -1,4 +1,4 @@
-"""pycocoevalcap's Java programs: the PTB tokenizer, METEOR and SPICE.
+"""pycocoevalcap's Java programs: METEOR and SPICE.
 
 Its own wrappers write into the install folder, let a stray line break shift captions onto the
 wrong images, hang when Java dies, and download CoreNLP unasked. These run the same jars with the
@@ -8,6 +8,7 @@ same arguments.
 import contextlib
 import importlib.util
 import json
+import os
 import pathlib
 import re
 import shutil
@@ -46,14 +47,24 @@ def version() -> int | None:
     return int(found[1]) if found else None
 
 
-def check_tokenizer() -> None:
-    """Every official score needs it."""
-    _folder("tokenizer")
+def check_meteor() -> None:
+    _folder("meteor")
+
+
+def _environment() -> dict[str, str]:
+    """METEOR prints and parses its numbers by the locale, and fails on a decimal comma."""
+    locale = {"language": "en", "country": "US", "language.format": "en", "country.format": "US"}
+    options = " ".join(f"-Duser.{name}={value}" for name, value in locale.items())
+    # Of all the places that Java takes options from, this variable has the last word.
+    return os.environ | {"_JAVA_OPTIONS": f"{os.environ.get('_JAVA_OPTIONS', '')} {options}"}
 
 
 def _run(arguments: Sequence[object], name: str) -> bytes:
     done = subprocess.run(
-        ["java", *map(str, arguments)], capture_output=True, stdin=subprocess.DEVNULL
+        ["java", *map(str, arguments)],
+        capture_output=True,
+        stdin=subprocess.DEVNULL,
+        env=_environment(),
     )
     if done.returncode:
         reason = done.stderr.decode(errors="replace").strip()[-300:]
@@ -68,41 +79,20 @@ def one_line(text: str) -> str:
     return text.replace("|||", " ")
 
 
-def ptb_tokenize(captions: Sequence[str]) -> list[str]:
-    jar = _folder("tokenizer") / "stanford-corenlp-3.4.1.jar"
-    from pycocoevalcap.tokenizer.ptbtokenizer import PUNCTUATIONS
-
-    def run(lines: Sequence[str]) -> list[str]:
-        with tempfile.TemporaryDirectory() as folder:
-            file = pathlib.Path(folder) / "captions.txt"
-            file.write_bytes("".join(f"{one_line(line)}\n" for line in lines).encode())
-            program = ["-cp", jar, "edu.stanford.nlp.process.PTBTokenizer"]
-            output = _run([*program, "-preserveLines", "-lowerCase", file], "The PTB tokenizer")
-        result = output.decode().split("\n")[:-1]
-        if len(result) == len(lines):
-            return result
-        if len(lines) == 1:
-            return [" ".join(result)]
-        # A token spanned two lines, as an SGML tag can. Apart, the captions cannot shift.
-        return run(lines[: len(lines) // 2]) + run(lines[len(lines) // 2 :])
-
-    return [
-        " ".join(w for w in line.rstrip().split(" ") if w not in PUNCTUATIONS)
-        for line in run(captions)
-    ]
-
-
 class Meteor:
     """One long-lived METEOR process, started on first use and again if it dies."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen | None = None
+        self._complaints = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._complaints.close)
 
     def __call__(
         self, candidates: Sequence[str], references: Sequence[Sequence[str]]
     ) -> tuple[float, list[float]]:
         """The corpus score, and each candidate's."""
         for _ in range(2):
+            self._complaints.truncate(0)
             try:
                 statistics = [
                     self._ask(["SCORE", *truth, candidate], 1)[0]
@@ -112,7 +102,11 @@ class Meteor:
                 return total, each
             except (OSError, ValueError):
                 self.close()
-        raise UnavailableError("METEOR's Java process died twice; it needs 2 GB of memory")
+        self._complaints.seek(0)
+        lines = self._complaints.read().decode(errors="replace").splitlines()
+        said = " ".join(line for line in lines if not line.startswith(("Picked up", "\t")))[-300:]
+        cause = f"saying: {said}" if said else "without a word; it needs 2 GB of memory"
+        raise UnavailableError(f"METEOR's Java process died twice, {cause}")
 
     def _ask(self, fields: Sequence[str], answers: int) -> list[str]:
         process = self._process = self._process or self._start()
@@ -143,7 +137,8 @@ class Meteor:
             cwd=_folder("meteor"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
+            stderr=self._complaints,
+            env=_environment(),
             start_new_session=True,  # Ctrl-C is for the training loop, which then saves.
         )
         self._stop = weakref.finalize(self, _stop, process)

@@ -1,4 +1,4 @@
-"""The scores that papers report: pycocoevalcap's, on raw references through the PTB tokenizer."""
+"""The scores that papers report: pycocoevalcap's, on raw references in Treebank tokens."""
 
 import dataclasses
 import logging
@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from cavp_jax.data.text import split_sentences, tokenize
+from cavp_jax.data.text import Units, spaced, split_sentences, tokenize, units_of
 from cavp_jax.errors import UserError, some
-from cavp_jax.metrics import java
+from cavp_jax.metrics import java, treebank
+from cavp_jax.metrics.cautions import cautions
 
 METRICS = ("Bleu", "METEOR", "ROUGE_L", "CIDEr", "SPICE")
 
@@ -20,6 +21,7 @@ class Scores:
     overall: dict[str, float] = dataclasses.field(default_factory=dict)
     per_image: dict[str, list] = dataclasses.field(default_factory=dict)
     missing: dict[str, str] = dataclasses.field(default_factory=dict)
+    units: Units = "words"
 
     def add(self, name: str, overall: float, per_image: Iterable[float | None]) -> None:
         self.overall[name] = float(overall)
@@ -34,9 +36,10 @@ def check_metrics(metrics: Iterable[str]) -> None:
 def unavailable(metrics: Sequence[str]) -> dict[str, str]:
     """The metrics that cannot be scored on this machine, with the reasons."""
     missing = {}
-    for metric in metrics:
+    for metric, check in (("METEOR", java.check_meteor), ("SPICE", java.Spice)):
         try:
-            java.Spice() if metric == "SPICE" else java.check_tokenizer()
+            if metric in metrics:
+                check()
         except java.UnavailableError as error:
             missing[metric] = str(error)
     return missing
@@ -50,21 +53,25 @@ def score(
 ) -> Scores:
     """Scores each image of `results` once. Pass a `meteor` to keep its process between calls."""
     check_metrics(metrics)
-    scores = Scores()
     if not metrics:
-        return scores
-    try:
-        lines = iter(java.ptb_tokenize([text for key in results for text in references[key]]))
-        candidates = java.ptb_tokenize(list(results.values()))
-    except java.UnavailableError as error:
-        return Scores(missing=dict.fromkeys(metrics, str(error)))
-    truths = [[next(lines) for _ in references[key]] for key in results]
+        return Scores()
+    # If either side is not segmented into words, only their characters can be compared.
+    sides = results.values(), (text for key in results for text in references[key])
+    scores = Scores(units="characters" if "characters" in map(units_of, sides) else "words")
+    candidates = [tokens(text, scores.units) for text in results.values()]
+    truths = [[tokens(text, scores.units) for text in references[key]] for key in results]
+    for caution in cautions(candidates, truths, "CIDEr" in metrics):
+        logging.getLogger(__name__).warning(caution)
     for metric in metrics:
         try:
             _add(scores, metric, candidates, truths, meteor or java.Meteor())
         except java.UnavailableError as error:
             scores.missing[metric] = str(error)
     return scores
+
+
+def tokens(text: str, units: Units) -> str:
+    return treebank.tokenize(spaced(text, units))
 
 
 def _add(
@@ -131,7 +138,13 @@ def score_cells(rows: Mapping[str, Mapping[str, float]]) -> list[list[str]]:
     ]
 
 
-def decoding_note(decode: Mapping[str, object]) -> str:
+def units_note(units: str) -> str:
+    return "Scored on characters, not words." if units == "characters" else ""
+
+
+def decoding_note(decode: Mapping[str, object], units: str = "words") -> str:
     """What stands beside every score, from `config.decode`."""
-    how = "Sampled" if decode["sample"] else f"Beam {decode['beam']}"
-    return f"{how}, trigram blocking {'on' if decode['block_trigrams'] else 'off'}."
+    how = f"Beam {decode['beam']}, length penalty {decode['length_penalty']:g}"
+    how = "Sampled" if decode["sample"] else "Greedy" if decode["beam"] == 1 else how
+    blocking = "on" if decode["block_trigrams"] else "off"
+    return f"{how}, trigram blocking {blocking}. {units_note(units)}".strip()

@@ -1,7 +1,8 @@
 """Where a model looked for each word, read from its attention weights."""
 
+import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,17 +11,26 @@ from PIL import Image
 
 Heads = Mapping[str, np.ndarray]  # One step's attention weights.
 Boxes = Float[np.ndarray, "regions 4"]
+Box = tuple[float, ...]  # x1, y1, x2, y2, as fractions of the photograph.
+Shading = dict[Box, float]  # A distribution over boxes.
 
+WHOLE = (0.0, 0.0, 1.0, 1.0)
 # The paper's red and blue, in shades that colour-blind readers can tell apart.
 COLOURS = {"single": "#0072b2", "context": "#d55e00", "composition": "#009e73"}
 CHOICES = ("single", "composition", "whole image")  # The output head's, in its order.
+MEANINGS = {
+    "single": "looks at the regions one by one.",
+    "context": "recalls what was looked at for the earlier words.",
+    "composition": "looks at the regions in the light of that context, which suits relations.",
+}
 
 
 class Mark(NamedTuple):
-    """The region to which a head gave most weight."""
+    """The region to which a head gave most weight, and how it spread all its weight."""
 
-    box: tuple[float, ...]  # x1, y1, x2, y2, as fractions of the photograph.
+    box: Box
     weight: float
+    shading: Shading
     origin: str = ""  # For the context head: which earlier step it recalled.
 
 
@@ -32,15 +42,35 @@ class Step:
     draft: tuple[tuple[str, float], ...] = ()  # CAAG's weights on the words of its draft.
 
     @property
-    def box(self) -> tuple[float, ...]:
+    def box(self) -> Box:
         """The region that weighed most in this step's visual output."""
         mark = self.marks.get(CHOICES[int(np.argmax(self.choice))] if self.choice else "single")
-        return mark.box if mark else _START.box
+        return mark.box if mark else WHOLE
+
+    @property
+    def shading(self) -> Shading:
+        """What each region weighed in this step's visual output."""
+        parts = (
+            self.marks[head].shading if head in self.marks else {WHOLE: 1.0} for head in CHOICES
+        )
+        return _mixed(parts, self.choice or [1.0])
 
 
-_START = Step(
-    "the start", {"single": Mark((0.0, 0.0, 1.0, 1.0), 1.0)}
-)  # The history begins with g.
+_START = Step("the start", {})  # The history begins with g, the whole image.
+
+
+def _mixed(parts: Iterable[Shading], weights: Iterable[float]) -> Shading:
+    total = collections.defaultdict[Box, float](float)
+    for part, weight in zip(parts, weights, strict=False):
+        for box, share in part.items():
+            total[box] += float(weight) * share
+    return dict(total)
+
+
+def strengths(shading: Shading) -> Shading:
+    """How strongly to draw the boxes that can be seen, up to 1. The whole image is not drawn."""
+    most = max(shading.values())
+    return {box: w / most for box, w in shading.items() if box != WHOLE and w > 0.02 * most}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,20 +78,28 @@ class Reading:
     name: str
     photo: Image.Image
     caption: str
+    sentence: str  # The caption as a person would write it.
     sentences: list[list[Step]]
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for sentence in self.sentences for step in sentence]
 
 
 def _step(
     label: str, heads: Heads, boxes: Boxes, history: Sequence[Step], draft: Sequence[str] = ()
 ) -> Step:
     def strongest(weights: np.ndarray) -> Mark:
-        return Mark(tuple(boxes[weights.argmax()].clip(0, 1).tolist()), float(weights.max()))
+        corners = [tuple(box) for box in boxes.clip(0, 1).tolist()]
+        shading = _mixed(({box: 1.0} for box in corners), weights)
+        return Mark(corners[weights.argmax()], float(weights.max()), shading)
 
     marks = {head: strongest(heads[head]) for head in ("single", "composition") if head in heads}
     if "composition" in heads:  # With no context head, the context is the last step (Eq. 8).
         weights = heads.get("context", np.eye(len(history))[-1])
         recalled = history[int(weights.argmax())]
-        marks["context"] = Mark(recalled.box, float(weights.max()), recalled.label)
+        shading = _mixed((step.shading for step in history), weights)
+        marks["context"] = Mark(recalled.box, float(weights.max()), shading, recalled.label)
     semantic = zip(draft, heads["semantic"].tolist(), strict=False) if "semantic" in heads else ()
     choice = heads["output"].tolist() if "output" in heads else ()
     return Step(label, {h: marks[h] for h in COLOURS if h in marks}, tuple(choice), tuple(semantic))

@@ -6,6 +6,7 @@ import re
 
 from tabulate import tabulate
 
+from cavp_jax.report.spreadsheet import defuse
 from cavp_jax.report.table import Sheet
 
 # tabulate's own escapes miss some of these, and would not reach the caption.
@@ -41,15 +42,7 @@ def latex(sheet: Sheet) -> str:
 
 
 def comma_separated(sheet: Sheet) -> str:
-    """The title is the first column. A cell that a spreadsheet would run gets an apostrophe."""
-
-    def defuse(cell: str) -> str:
-        return (
-            "'" + cell
-            if re.match(r"[=+\-@\t\r]", cell) and not re.fullmatch(r"[+-][\d.]*", cell)
-            else cell
-        )
-
+    """The title is the first column."""
     text, (header, *rows) = io.StringIO(), sheet.cells
     lines = [["Table", *header], *([sheet.title, *row] for row in rows)]
     csv.writer(text, lineterminator="\n").writerows([map(defuse, line) for line in lines])

@@ -7,6 +7,14 @@ from scipy import stats
 Scores = Float[np.ndarray, "seeds images"]
 
 
+def difference(first: Scores, second: Scores) -> tuple[float, float, float]:
+    """The first's mean minus the second's, and its interval: over seeds too, if both have some."""
+    differences = first.mean(axis=0) - second.mean(axis=0)
+    has_seeds = min(len(first), len(second)) > 1
+    low, high = over_seeds_and_images(first, second) if has_seeds else over_images(differences)
+    return float(differences.mean()), low, high
+
+
 def over_images(
     differences: Float[np.ndarray, " images"], draws: int = 10_000
 ) -> tuple[float, float]:

@@ -1,44 +1,75 @@
 """The explanation as a page. It needs no script: the words are radio buttons."""
 
-import base64
-import io
 from collections.abc import Iterable, Iterator, Sequence
 
-from cavp_jax.report.attention import CHOICES, COLOURS, Mark, Reading, Step
+from cavp_jax.report.attention import (
+    CHOICES,
+    COLOURS,
+    MEANINGS,
+    WHOLE,
+    Mark,
+    Reading,
+    Step,
+    strengths,
+)
 from cavp_jax.report.markup import Html, document, tag
+from cavp_jax.report.pictures import address
 
 _GREY = "#888888"
-# Heads often agree. Lines of different widths and dashes keep each one visible.
-_LINES = {"single": (7, None), "context": (4, "14 9"), "composition": (2.5, None)}
+_HINT = (
+    "Choose a word with the mouse, or with Tab and the arrow keys. The stronger a region's colour, "
+    "the more weight it had for that word. The strongest is outlined."
+)
 
 
 def page(readings: Sequence[Reading]) -> bytes:
-    most = max(sum(map(len, reading.sentences)) for reading in readings)
+    most = max(len(reading.steps) for reading in readings)
     shown = ",".join(f'section:has([value="{i}"]:checked) [data-step="{i}"]' for i in range(most))
-    hint = tag("p", "Choose a word with the mouse, or with Tab and the arrow keys.", class_="note")
+    # Each head has a copy of the photograph. As a background, its bytes are in the page once.
+    photos = "".join(
+        f"#photo{i} .photo{{background-image:url({address(reading.photo)});"
+        f"aspect-ratio:{reading.photo.width}/{reading.photo.height}}}"
+        for i, reading in enumerate(readings)
+    )
     sections = (_section(reading, f"photo{i}") for i, reading in enumerate(readings))
-    return document("Where the captioner looked", [hint, *sections], shown + "{display:block}")
+    body = [tag("p", _HINT, class_="note"), *sections]
+    return document("Where the captioner looked", body, shown + "{display:block}" + photos)
 
 
 def _section(reading: Reading, group: str) -> Html:
-    steps, photo = [step for sentence in reading.sentences for step in sentence], io.BytesIO()
-    reading.photo.save(photo, "JPEG", quality=88)
-    source = "data:image/jpeg;base64," + base64.b64encode(photo.getvalue()).decode()
-    width = min(38, 28 * reading.photo.width / reading.photo.height)
-    picture = tag(
-        "div",
-        tag("img", src=source, alt=reading.caption),
-        (_boxes(step, index) for index, step in enumerate(steps)),
-        class_="photo",
-        style=f"width:{width:.1f}rem",
-    )
-    details = (tag("div", _detail(step), data_step=index) for index, step in enumerate(steps))
+    steps = list(enumerate(reading.steps))
+    heads = dict.fromkeys(head for _, step in steps for head in step.marks)
+    panels = [_panel(reading, head) for head in heads] or [tag("div", class_="photo")]
+    details = (tag("div", _detail(step), data_step=index) for index, step in steps)
     return tag(
         "section",
-        tag("h2", reading.caption or "(an empty caption)"),
+        tag("h2", reading.sentence or "(an empty caption)"),
         tag("p", reading.name, class_="note"),
         tag("fieldset", _words(reading, group), aria_label="Words"),
-        tag("div", picture, tag("div", details, class_="detail"), class_="stage"),
+        tag("div", panels, class_="stage"),
+        tag("div", details, class_="detail"),
+        id=group,
+    )
+
+
+def _panel(reading: Reading, head: str) -> Html:
+    marks = [(i, step.marks[head]) for i, step in enumerate(reading.steps) if head in step.marks]
+    shades = (_shades(mark, head, index) for index, mark in marks)
+    return tag(
+        "figure",
+        tag("div", shades, class_="photo", role="img", aria_label=reading.sentence),
+        tag("figcaption", tag("b", head, style=f"color:{COLOURS[head]}"), " ", MEANINGS[head]),
+        (tag("p", _summary(mark), class_="note", data_step=index) for index, mark in marks),
+    )
+
+
+def _summary(mark: Mark) -> str:
+    strongest = f"Most from “{mark.origin}”" if mark.origin else "Strongest region"
+    whole = f"Whole image: {mark.shading.get(WHOLE, 0):.0%}."
+    return (
+        whole
+        if mark.box == WHOLE and not mark.origin
+        else f"{strongest}: {mark.weight:.0%}. {whole}"
     )
 
 
@@ -58,27 +89,27 @@ def _words(reading: Reading, group: str) -> Iterator[Html]:
         yield tag("span", class_="break")
 
 
-def _boxes(step: Step, index: int) -> Html:
-    def outline(head: str, mark: Mark) -> Html:
-        (x1, y1, x2, y2), (width, dashes) = mark.box, _LINES[head]
+def _shades(mark: Mark, head: str, index: int) -> Html:
+    def rectangle(box: Sequence[float], **paint: object) -> Html:
+        x1, y1, x2, y2 = box
         place = {"x": x1, "y": y1, "width": max(x2 - x1, 0), "height": max(y2 - y1, 0)}
-        line = {"stroke": COLOURS[head], "stroke_width": width, "stroke_dasharray": dashes}
-        return tag("rect", class_=head, **line, **{k: f"{v:.4f}" for k, v in place.items()})
+        return tag("rect", **paint, **{name: f"{value:.3f}" for name, value in place.items()})
 
-    outlines = (outline(head, mark) for head, mark in step.marks.items())
+    shades = (
+        rectangle(box, opacity=f"{0.7 * w:.2f}") for box, w in strengths(mark.shading).items()
+    )
+    outline = rectangle(mark.box, class_=f"outline {head}")
     frame = {"viewBox": "0 0 1 1", "preserveAspectRatio": "none", "aria_hidden": "true"}
-    return tag("svg", outlines, data_step=index, **frame)
+    return tag("svg", shades, outline, fill=COLOURS[head], data_step=index, **frame)
 
 
 def _detail(step: Step) -> Iterator[Html]:
-    regions = (
-        (head + (f", from “{mark.origin}”" if mark.origin else ""), mark.weight, COLOURS[head])
-        for head, mark in step.marks.items()
-    )
-    yield from _bars(f"The strongest regions for “{step.label}”", regions)
     if step.choice:
         choices = zip(CHOICES, step.choice, strict=True)
-        yield from _bars("The output head's choice", ((n, w, COLOURS.get(n)) for n, w in choices))
+        yield from _bars(
+            f"What the output head chose for “{step.label}”",
+            ((n, w, COLOURS.get(n)) for n, w in choices),
+        )
     if step.draft:
         yield from _bars("CAAG's attention over its draft", ((*bar, None) for bar in step.draft))
 

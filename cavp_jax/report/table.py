@@ -55,18 +55,18 @@ class Result(NamedTuple):
         return sizes | {"width": self.manifest["features"]["width"]} == data
 
 
-def _runs(folder: epath.Path, depth: int = 4) -> Iterator[epath.Path]:
+def runs_in(folder: epath.Path, depth: int = 4) -> Iterator[epath.Path]:
     if (folder / "run.json").exists():
         yield folder
     elif depth and folder.is_dir():
         for child in files.children(folder):
-            yield from _runs(child, depth - 1)
+            yield from runs_in(child, depth - 1)
 
 
 def find_results(table: Table, runs: files.PathLike) -> dict[str, list[Result]]:
     """The table's runs under a folder, by the fingerprint of their data."""
     found = collections.defaultdict(list)
-    for folder in _runs(files.existing(runs)):
+    for folder in runs_in(files.existing(runs)):
         manifest = files.read_json(folder / "run.json")
         if manifest["config"]["label"] in table.names and manifest["data"]:
             phase = "scst" if manifest["config"]["scst"]["epochs"] else "xe"
@@ -88,7 +88,7 @@ def _variants(table: Table, name: str, results: list[Result]) -> dict[str, list[
     return {changes: list(by_seed.values()) for changes, by_seed in groups.items()}
 
 
-def _cell(values: list[float | None]) -> str:
+def mean_and_deviation(values: list[float | None]) -> str:
     known = [value for value in values if value is not None]
     if len(known) < len(values):
         return "-"
@@ -117,7 +117,7 @@ def fill(table: Table, results: list[Result]) -> Sheet:
         if row.name and not variants:
             cells.append([row.title, f"not yet run ({row.name})", *["-"] * len(columns)])
         for changed, runs in variants.items():
-            values = [_cell([run.value(column) for run in runs]) for column in columns]
+            values = [mean_and_deviation([run.value(column) for run in runs]) for column in columns]
             source = f"yours, {len(runs)} seed{'s' * (len(runs) > 1)}"
             source += f" [{changes.setdefault(changed, len(changes) + 1)}]" if changed else ""
             cells.append([row.title, source, *values])
@@ -148,12 +148,8 @@ def compare(table: Table, results: list[Result], first: str, second: str) -> She
             a, b = (
                 100 * np.array([run.record["per_image"][metric] for run in side]) for side in sides
             )
-            differences = a.mean(axis=0) - b.mean(axis=0)
-            if min(seeds) > 1:
-                low, high = intervals.over_seeds_and_images(a, b)
-            else:
-                low, high = intervals.over_images(differences)
-            cells.append([metric, f"{differences.mean():+.1f}", f"{low:+.1f} to {high:+.1f}"])
+            mean, low, high = intervals.difference(a, b)
+            cells.append([metric, f"{mean:+.1f}", f"{low:+.1f} to {high:+.1f}"])
     note = f"The interval covers seeds ({seeds[0]} and {seeds[1]}) and test images."
     if min(seeds) == 1:
         note = (

@@ -28,7 +28,7 @@ class Saved(NamedTuple):
     notes: dict[str, Any]
 
 
-def _checksum(arrays: PyTree) -> int:
+def checksum(arrays: PyTree) -> int:
     total = 0
     for leaf in jax.tree.leaves(arrays):
         total = zlib.crc32(np.ascontiguousarray(leaf).data, total)
@@ -72,7 +72,7 @@ class Checkpoints:
         )
         content = ocp.args.Composite(
             arrays=ocp.args.PyTreeSave(arrays),  # type: ignore[call-arg]
-            notes=ocp.args.JsonSave(notes | {"checksum": _checksum(arrays)}),  # type: ignore[call-arg]
+            notes=ocp.args.JsonSave(notes | {"checksum": checksum(arrays)}),  # type: ignore[call-arg]
         )
         self._writing(self._checkpointer.save, self.folder / str(number), content, force=True)
 
@@ -130,7 +130,7 @@ class Checkpoints:
         with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
             restored = checkpointer.restore(self.folder / str(number), wanted)
         arrays, notes = restored["arrays"], dict(restored["notes"])
-        if notes.pop("checksum") != _checksum(arrays):
+        if notes.pop("checksum") != checksum(arrays):
             raise ValueError("its checksum differs")
         return arrays, notes
 

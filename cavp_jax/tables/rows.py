@@ -28,6 +28,7 @@ _JOINED = {
     "data": {"dir": "data/flickr8k_paragraphs", "source": "", "max_words": 20},
     "xe": {"epochs": 5, "captions": 1},
     "scst.epochs": 0,
+    "decode.length_penalty": 0.0,
 }
 
 ROWS: dict[str, list[Layer]] = {

@@ -8,7 +8,7 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 # The host reads a step's report this many steps later, so the devices never wait for it.
 _LAG = 2
+
+OnLog = Callable[[dict[str, Any]], object]  # Receives each row of metrics.jsonl.
 
 
 class Interrupted(KeyboardInterrupt):
@@ -83,9 +85,15 @@ def _traced(folder: epath.Path) -> Iterator[None]:
 
 class Loop:
     def __init__(
-        self, run: Run, phase: Phase, progress: Progress, validate: Validate | None
+        self,
+        run: Run,
+        phase: Phase,
+        progress: Progress,
+        validate: Validate | None,
+        on_log: OnLog | None,
     ) -> None:
         self.run, self.phase, self.progress, self.validate = run, phase, progress, validate
+        self._on_log = on_log
         self.runtime, self.per_epoch = run.settings.runtime, phase.batches.steps_per_epoch
         self.steps = phase.settings.epochs * self.per_epoch
         self._reports: collections.deque[tuple[int, Report]] = collections.deque()
@@ -146,7 +154,7 @@ class Loop:
             if step % self.runtime.log_every == 0 or step % self.per_epoch == 0:
                 means = {name: total / (count or 1) for name, (total, count) in unlogged.items()}
                 unlogged.clear()
-                self._write(step, means)
+                self._write(step, means | {"learning_rate": self._rate(step)})
                 self._bar.set_postfix(
                     {n: f"{means[n]:.3f}" for n in ("loss", "reward") if n in means}
                 )
@@ -156,7 +164,7 @@ class Loop:
         progress, settings = self.progress, self.phase.settings
         scores = self.validate(state.variables) if self.validate else {}
         score = scores.get("val_cider")
-        rate = float(self.phase.optimizer.rate(progress.step - 1)) * progress.rate_scale
+        rate = self._rate(progress.step)
         if score is None or progress.best is None or score > progress.best:
             progress.best, progress.stalled = score, 0
             best, variables = self.run.best[self.phase.name], devices.unreplicate(state.variables)
@@ -182,7 +190,14 @@ class Loop:
         self.progress.lines += 1
         if self._log:
             total, epoch = self.progress.earlier_steps + step, round(step / self.per_epoch, 3)
-            self._log.write({"phase": self.phase.name, "step": total, "epoch": epoch} | values)
+            row = {"phase": self.phase.name, "step": total, "epoch": epoch} | values
+            self._log.write(row)
+            if self._on_log:
+                self._on_log(row)
+
+    def _rate(self, step: int) -> float:
+        """With which the step of this number was taken."""
+        return float(self.phase.optimizer.rate(step - 1)) * self.progress.rate_scale
 
     def _tick(self) -> None:
         now = time.monotonic()

@@ -23,7 +23,7 @@ from cavp_jax.runs import editions
 from cavp_jax.runs.run import MANIFEST, Run
 from cavp_jax.settings import DEFAULTS, Data, Runtime, Settings
 from cavp_jax.training import preflight, startup, transfer
-from cavp_jax.training.loop import Loop, Progress
+from cavp_jax.training.loop import Loop, OnLog, Progress
 from cavp_jax.training.optimizer import TrainState
 from cavp_jax.training.phases import Phase, make_phases
 from cavp_jax.training.results import score_run
@@ -40,7 +40,9 @@ def start(runtime: Runtime) -> None:
     devices.use_compilation_cache(runtime.compilation_cache)
 
 
-def train_and_score(config: ConfigDict, workdir: files.PathLike) -> dict[str, Any]:
+def train_and_score(
+    config: ConfigDict, workdir: files.PathLike, on_log: OnLog | None = None
+) -> dict[str, Any]:
     folder = epath.Path(workdir)
     config = editions.as_begun(make_config(config), folder)
     settings = Settings.of(config)
@@ -49,7 +51,7 @@ def train_and_score(config: ConfigDict, workdir: files.PathLike) -> dict[str, An
     for caution in preflight.cautions(settings.evaluation, facts):
         log.warning(caution)
     try:
-        results = _run(config, folder)
+        results = _run(config, folder, on_log)
         hosts.on_leader(lambda: comment_on(Run(folder)))
         return results
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
@@ -68,16 +70,18 @@ def train_and_score(config: ConfigDict, workdir: files.PathLike) -> dict[str, An
         ) from error
 
 
-def _run(config: ConfigDict, folder: epath.Path, wait: bool = False) -> dict[str, Any]:
+def _run(
+    config: ConfigDict, folder: epath.Path, on_log: OnLog | None, wait: bool = False
+) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
         hosts.on_leader(lambda: stack.enter_context(files.sole_writer(folder, wait)))
         dataset = startup.open_dataset(Data.of(config.data), folder)
         run = startup.open_run(config, folder, dataset)
-        _train(run, dataset)
+        _train(run, dataset, on_log)
         return score_run(run, dataset)
 
 
-def _train(run: Run, dataset: Dataset) -> None:
+def _train(run: Run, dataset: Dataset, on_log: OnLog | None) -> None:
     data = run.settings.data
     split = dataset.split(*data.train_splits, max_regions=data.max_regions)
     codec = Codec(dataset, run.vocabulary, run.limits)
@@ -91,12 +95,14 @@ def _train(run: Run, dataset: Dataset) -> None:
         f"{run.folder}: {parameters:,} parameters, {len(run.vocabulary)} classes, {len(split)} "
         f"training images, on {devices.describe()}; the length limits cut {cut:.1%} of the captions"
     )
+    if run.settings.xe.shared and "xe" in phases and not run.last.numbers():
+        _share_cross_entropy(run, dataset, on_log)
     for phase in phases.values():
         state, progress = _starting_point(run, dataset, phase)
         steps = phase.settings.epochs * phase.batches.steps_per_epoch
         if state is not None and progress.step < steps:
             validate = _validator(run, phase.name, dataset, codec) if validated else None
-            Loop(run, phase, progress, validate)(state)
+            Loop(run, phase, progress, validate, on_log)(state)
 
 
 def _validator(run: Run, phase: str, dataset: Dataset, codec: Codec) -> Validator:
@@ -112,8 +118,6 @@ def _starting_point(run: Run, dataset: Dataset, phase: Phase) -> tuple[TrainStat
     if progress.phase == "scst" and phase.name == "xe":
         return None, progress
     if phase.name == "xe" and settings.xe.shared:
-        if not saved:
-            _share_cross_entropy(run, dataset)
         return None, progress
     if saved and progress.phase == phase.name:
         log.info("Resuming %s at step %d", phase.name, progress.step)
@@ -122,9 +126,7 @@ def _starting_point(run: Run, dataset: Dataset, phase: Phase) -> tuple[TrainStat
     if phase.name == "scst" and settings.xe.epochs:
         variables = run.variables("xe" if settings.scst.start_from == "best" else "last")
     else:
-        variables = transfer.fresh_variables(run, dataset)
-        if settings.init_from:
-            variables = transfer.take_over(run, variables, Run(settings.init_from))
+        variables = transfer.first_variables(run, dataset)
     progress = Progress(
         phase.name,
         earlier_steps=progress.total_steps,
@@ -162,11 +164,11 @@ def _shared_folder(parent: epath.Path, shared: ConfigDict, fingerprint: str) -> 
     return parent / f"shared-xe-{hashlib.sha256(wanted.encode()).hexdigest()[:10]}"
 
 
-def _share_cross_entropy(run: Run, dataset: Dataset) -> None:
+def _share_cross_entropy(run: Run, dataset: Dataset, on_log: OnLog | None) -> None:
     """Trains the phase in a folder beside the run, unless it is there, and copies the result."""
     shared = stored_config(shared_phase(run.config), {"data.dir": os.fspath(dataset.folder)})
     folder = _shared_folder(run.folder.parent, shared, dataset.manifest["fingerprint"])
-    _run(shared, folder, wait=True)
+    _run(shared, folder, on_log, wait=True)
 
     source, fresh = Run(folder), transfer.fresh_variables(run, dataset)
     number, _, notes = source.last.latest()  # type: ignore[misc]

@@ -19,6 +19,7 @@ from cavp_jax.metrics.rewards import check_reward
 from cavp_jax.models.build import build_model
 from cavp_jax.models.contract import check_shapes
 from cavp_jax.models.protocol import Model
+from cavp_jax.runs import sources
 from cavp_jax.runs.run import MANIFEST, Run, check_boxes
 from cavp_jax.settings import DEFAULTS, Caag, Data, Evaluation, Settings
 from cavp_jax.training.objectives import objective
@@ -45,7 +46,7 @@ def check_run(
     if begun and settings.data.dir and not expected:
         check_resumable(Run(folder), config, Dataset(settings.data.dir).manifest["fingerprint"])
     if settings.init_from and not begun:
-        Run(settings.init_from).check_features(facts.width, facts.boxes, facts.where)
+        sources.open_run(settings.init_from).check_features(facts.width, facts.boxes, facts.where)
     return facts
 
 
@@ -72,7 +73,7 @@ def lacks_data(data: Data) -> bool:
 def _check_folder(folder: epath.Path) -> None:
     if (folder / MANIFEST).exists():
         return
-    ours = ("data", "vocabulary.json")  # From a start that was cut short.
+    ours = ("data", "style.json", "vocabulary.json")  # From a start that was cut short.
     names = [path.name for path in files.children(folder)]
     if strange := [name for name in names if name[0] != "." and name not in ours]:
         raise UserError(f"{folder} is no run, and holds {some(strange)}. Choose another --workdir.")
@@ -83,9 +84,6 @@ def _check_settings(settings: Settings, model: Model) -> None:
     problems = {
         "scst.baseline=mean needs scst.samples of 2 or more": (
             scst.baseline == "mean" and scst.samples < 2
-        ),
-        "scst.sampler=beam needs a sentence model, and scst.samples of 2 or more": (
-            scst.epochs and scst.sampler == "beam" and (paragraphs or scst.samples < 2)
         ),
         "xe.cloning_weight needs CAVP's output head": (xe.cloning_weight and not model.cloned_head),
         "xe.sampling_cap must be 0 for a paragraph model": (

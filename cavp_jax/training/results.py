@@ -65,6 +65,7 @@ def _record(run: Run, dataset: Dataset, phase: str, name: str, meteor: Meteor) -
         record = request | {
             "scores": scores.overall,
             "missing": scores.missing,
+            "units": scores.units,
             "cost": _cost(run, phase) | {"test_ms": 1000 * decoded.seconds_per_image},
             "hardware": hardware,
             "images": list(captions),
@@ -77,9 +78,10 @@ def _record(run: Run, dataset: Dataset, phase: str, name: str, meteor: Meteor) -
 
 
 def _as_stored(decode: Decode) -> dict[str, Any]:
-    """As JSON gives it back. With no constraints it is what format 1 stored, whose scores stand."""
+    """As JSON gives it back. Defaults that format 1 lacked are left out, so its scores stand."""
     values = json.loads(json.dumps(decode.to_dict()))
-    return {name: value for name, value in values.items() if (name, value) != ("constraints", [])}
+    later = [("constraints", []), ("min_words", 1)]
+    return {name: value for name, value in values.items() if (name, value) not in later}
 
 
 def _cost(run: Run, phase: str) -> dict[str, float]:

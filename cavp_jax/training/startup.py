@@ -1,6 +1,7 @@
 """Opening the data, and creating or reopening the run."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 
@@ -12,14 +13,17 @@ from cavp_jax.config import flatten, make_config
 from cavp_jax.data.codec import frequent_words
 from cavp_jax.data.dataset import Dataset
 from cavp_jax.data.scenes import prepare_scenes
+from cavp_jax.data.style import Style
 from cavp_jax.data.text import FULL_STOP, Vocabulary
 from cavp_jax.errors import UserError, some
 from cavp_jax.models.build import model_class
+from cavp_jax.runs import sources
 from cavp_jax.runs.run import MANIFEST, Run
 from cavp_jax.settings import Data, Settings
 
 log = logging.getLogger(__name__)
 
+_SAME_LANGUAGE = 0.5  # The share of running words that a run to be fine-tuned must know.
 # These change nothing that a run has already computed.
 _HARMLESS = (
     "runtime.",
@@ -56,29 +60,46 @@ def open_run(config: ConfigDict, folder: epath.Path, dataset: Dataset) -> Run:
     old = Run(folder) if (folder / MANIFEST).exists() else None
     if old and old.has_weights:
         check_resumable(old, config, data["fingerprint"])
-        vocabulary = old.vocabulary
+        vocabulary, style = old.vocabulary, None
     else:
-        vocabulary = _vocabulary(Settings.of(config), dataset)
+        vocabulary, style = _language(Settings.of(config), dataset)
     kept = {"edition": old.edition} if old else {}
     hosts.barrier("checked")
     if hosts.is_leader():
-        Run.create(folder, config, vocabulary, features=dataset.features, data=data, **kept)
+        Run.create(folder, config, vocabulary, style, features=dataset.features, data=data, **kept)
     hosts.barrier("created")
     return Run(folder, config)  # Each host has its own `runtime`.
 
 
-def _vocabulary(settings: Settings, dataset: Dataset) -> Vocabulary:
-    data = settings.data
+def _language(settings: Settings, dataset: Dataset) -> tuple[Vocabulary, Style]:
+    """A run that is fine-tuned keeps its source's words, unless the language is another."""
+    data, inherited = settings.data, None
     words = list(frequent_words(dataset, data.min_count, data.count_all_splits))
-    if not words and not settings.init_from:
+    if settings.init_from:
+        source = sources.open_run(settings.init_from)
+        source.dataset(dataset.folder)
+        inherited = source if _share_known(dataset, source) >= _SAME_LANGUAGE else None
+        if not inherited:
+            log.info(f"{source.name} knows few of these words, so the vocabulary starts afresh.")
+    if not words and not inherited:
         raise UserError(f"No word occurs {data.min_count} times. Lower config.data.min_count.")
     if dataset.manifest["paragraphs"] and not model_class(settings.model.name).writes_paragraphs:
         words.append(FULL_STOP)  # A flat model writes its own sentence boundaries.
-    if settings.init_from:
-        source = Run(settings.init_from)
-        source.dataset(dataset.folder)
-        words = [*source.vocabulary.words, *words]
-    return Vocabulary.of(words)
+    old_words, old_style = (
+        (inherited.vocabulary.words, inherited.style) if inherited else ((), Style())
+    )
+    vocabulary = Vocabulary.of([*old_words, *words], dataset.units)
+    style = Style.learn(
+        [text for own in dataset.references("train").values() for text in own], vocabulary
+    )
+    spellings, joints = old_style.spellings | style.spellings, old_style.joints | style.joints
+    return vocabulary, dataclasses.replace(style, spellings=spellings, joints=joints)
+
+
+def _share_known(dataset: Dataset, source: Run) -> float:
+    """Of the training captions' running words."""
+    counts = {word: count for word, count, _ in dataset.lexicon}
+    return sum(counts.get(word, 0) for word in source.vocabulary.words) / sum(counts.values())
 
 
 def check_resumable(run: Run, config: ConfigDict, fingerprint: str) -> None:

@@ -208,7 +208,8 @@ class SelfCriticalSteps(Steps):
 
     def sample(self, state: TrainState, batch: Batch) -> dict[str, Captions]:
         """Draws from the policy with dropout on, or finds its likeliest captions with it off."""
-        count, at_random = self.settings.samples, self.settings.sampler == "random"
+        count = self.settings.samples
+        at_random = self.settings.sampler == "random" or count == 1 or self.model.writes_paragraphs
         strategy = (
             Sampling(count, self.settings.temperature)
             if at_random

@@ -12,6 +12,7 @@ from cavp_jax.data.dataset import Dataset
 from cavp_jax.errors import UserError
 from cavp_jax.models.build import build_model, initialize, variable_shapes
 from cavp_jax.models.inputs import CENTER, SPREAD
+from cavp_jax.runs import sources
 from cavp_jax.runs.run import Run
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 Path = tuple[str, ...]  # Of an array among the variables. It starts with the collection.
 
 
-def fresh_variables(run: Run, dataset: Dataset) -> PyTree:
+def fresh_variables(run: Run, dataset: Dataset, unigram_bias: bool = False) -> PyTree:
     first = initialize(run.model, run.features["width"], run.settings.seed)
     variables = flatten_dict(jax.device_get(first))
     if run.settings.data.standardize:
@@ -28,7 +29,7 @@ def fresh_variables(run: Run, dataset: Dataset) -> PyTree:
         variables |= {path: statistics[path[-1]] for path in paths}
         if not paths:
             log.warning("config.data.standardize does nothing: the model has no Standardize layer.")
-    if run.settings.xe.unigram_bias:
+    if unigram_bias or run.settings.xe.unigram_bias:
         corpus = dataset.split("train").corpus
         counts = Codec(dataset, run.vocabulary, run.limits).class_counts(corpus) + 1
         bias = np.log(counts / counts.sum(), dtype=np.float32)
@@ -38,10 +39,23 @@ def fresh_variables(run: Run, dataset: Dataset) -> PyTree:
     return _nested(variables)
 
 
+def first_variables(run: Run, dataset: Dataset) -> PyTree:
+    if not run.settings.init_from:
+        return fresh_variables(run, dataset)
+    source = sources.open_run(run.settings.init_from)
+    fresh = fresh_variables(run, dataset, unigram_bias=not _keeps_the_words(run, source))
+    return take_over(run, fresh, source)
+
+
+def _keeps_the_words(run: Run, source: Run) -> bool:
+    return set(source.vocabulary.words) <= set(run.vocabulary.words)
+
+
 def take_over(run: Run, fresh: PyTree, source: Run, which: str | None = None) -> PyTree:
     """`fresh`, with the source's weights and statistics wherever it has them.
 
     New words keep their fresh weights, with the source's lowest bias so that they start out rare.
+    In another language, all that belongs to a word is fresh.
     A primary network's weights fit inside CAAG, and the other way round.
     """
     new, old = flatten_dict(fresh), flatten_dict(source.variables(which))
@@ -52,6 +66,8 @@ def take_over(run: Run, fresh: PyTree, source: Run, which: str | None = None) ->
         old = {(path[0], "primary", *path[1:]): value for path, value in old.items()}
 
     axes = _vocabulary_axes(run, new)
+    if not _keeps_the_words(run, source):
+        old = {path: value for path, value in old.items() if not any(axes.get(path, ()))}
     places = np.array(run.vocabulary.encode(source.vocabulary.words))
     for path, value in old.items():
         index = tuple(places if grows else slice(None) for grows in axes.get(path, ()))
@@ -64,7 +80,7 @@ def take_over(run: Run, fresh: PyTree, source: Run, which: str | None = None) ->
         if axes[path] == [True]:
             new[path][:] = value.min()
         new[path][index] = value
-    log.info("Took %d of %d arrays from %s", len(old), len(new), source.folder)
+    log.info("Took %d of %d arrays from %s", len(old), len(new), source.name)
     return _nested(new)
 
 

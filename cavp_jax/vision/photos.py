@@ -2,41 +2,52 @@
 
 import os
 import pathlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from cavp_jax.data.text import IMAGE_SUFFIXES, image_key
-from cavp_jax.errors import UserError
-from cavp_jax.files import PathLike, existing, on_this_machine
+from cavp_jax.data import parquet
+from cavp_jax.data.names import IMAGE_SUFFIXES, Name, distinct_keys
+from cavp_jax.errors import UserError, optional
+from cavp_jax.files import PathLike, existing, on_this_machine, visible_files
 
 Photo = PathLike | Image.Image | np.ndarray
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF")
+_HEIF_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
+_DEPTHS = (8, 12, 16, 24, 31, 32)  # The bits that sensors and programs really fill.
+_SAMPLE_FORMAT, _UNSIGNED = 339, 1  # A TIFF tag, and its default.
+
+
+def name_photos(paths: Iterable[PathLike]) -> dict[pathlib.Path, Name]:
+    """These files, and the photographs in these folders, their subfolders and Parquet files."""
+    found: dict[str, tuple[pathlib.Path, Name]] = {}
+    for path in (on_this_machine(path) for path in paths):
+        named = list(_inside(path))
+        if not named:
+            raise UserError(f"{path} holds no photographs. Give JPEG, PNG or WebP files.")
+        for photo, name in named:
+            found.setdefault(os.path.abspath(photo), (photo, name))
+    return dict(found.values())
+
+
+def _inside(path: pathlib.Path) -> Iterator[tuple[pathlib.Path, Name]]:
+    root, files = (path, visible_files(path)) if path.is_dir() else (path.parent, [path])
+    for file in files:
+        if file.suffix.lower() == ".parquet":
+            yield from _inside(parquet.unpack_photos(file))
+        elif file.name.lower().endswith(IMAGE_SUFFIXES) or file == path:
+            yield file, Name.inside(root, file.relative_to(root).as_posix())
 
 
 def find_photos(paths: Iterable[PathLike]) -> dict[str, pathlib.Path]:
-    """These files, and the photographs in these folders and their subfolders, by image key."""
-    found: dict[str, pathlib.Path] = {}
-    for path in (on_this_machine(path) for path in paths):
-        photos = _inside(path) if path.is_dir() else [path]
-        if not photos:
-            raise UserError(f"{path} holds no photographs. Give JPEG, PNG or WebP files.")
-        for photo in photos:
-            other = found.setdefault(key := image_key(photo.name), photo)
-            if other.resolve() != photo.resolve():
-                raise UserError(f"{other} and {photo} would both be image {key}. Rename one.")
-    return found
-
-
-def _inside(folder: pathlib.Path) -> list[pathlib.Path]:
-    photos = []
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if name[0] != "."]
-        visible = (name for name in names if name[0] != ".")
-        photos += [pathlib.Path(parent, n) for n in visible if n.lower().endswith(IMAGE_SUFFIXES)]
-    return sorted(photos)
+    """`name_photos` by key, which is the name's stem, with folders if others have that too."""
+    names = name_photos(paths)
+    photos = dict(zip(distinct_keys(list(names.values())), names, strict=True))
+    if len(photos) < len(names):  # Such as a.jpg and a.JPG.
+        return {os.fspath(photo): photo for photo in names}
+    return photos
 
 
 def open_photo(photo: Photo) -> Image.Image:
@@ -45,14 +56,22 @@ def open_photo(photo: Photo) -> Image.Image:
         return _as_shown(photo)
     if not isinstance(photo, str | os.PathLike):
         return _as_shown(_from_array(np.asarray(photo)))
+    if existing(photo).is_dir():
+        raise UserError(f"{photo} is a folder. Name one photograph, or use Captioner.describe.")
     try:
-        with existing(photo).open("rb") as stream, Image.open(stream, formats=_FORMATS) as image:
-            return _as_shown(image)
+        with existing(photo).open("rb") as stream:
+            formats: tuple[str, ...] = _FORMATS
+            if stream.read(12)[4:] in _HEIF_BRANDS:
+                optional("pillow_heif", "formats").register_heif_opener()
+                formats += ("HEIF",)
+            stream.seek(0)
+            with Image.open(stream, formats=formats) as image:
+                return _as_shown(image)
     except Image.UnidentifiedImageError as error:
         raise UserError(f"{photo} is no image that we read. Save it as JPEG or PNG.") from error
     except Image.DecompressionBombError as error:
         raise UserError(f"{photo} is over the limit of 178 megapixels. Shrink it.") from error
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
         raise UserError(f"{photo} is broken ({error}). Copy it again, or remove it.") from error
 
 
@@ -68,10 +87,27 @@ def _from_array(pixels: np.ndarray) -> Image.Image:
     return Image.fromarray(np.round(pixels * (255 / top)).astype(np.uint8))
 
 
+def _in_8_bits(pixels: np.ndarray) -> Image.Image:
+    """Deep grey, which Pillow would clip. White is 1, or the least usual depth that holds it all.
+
+    With negative values, as in a scan or a height map, the picture's own range is used.
+    """
+    finite = pixels[np.isfinite(pixels)]
+    black, top = float(finite.min(initial=0)), float(finite.max(initial=0))
+    whites = [1.0] * (pixels.dtype.kind == "f") + [2.0**depth - 1 for depth in _DEPTHS]
+    white = top if black < 0 else next((white for white in whites if top <= 1.01 * white), top)
+    shares = np.nan_to_num((np.float64(pixels) - black) / (white - black)).clip(0, 1)
+    return Image.fromarray(np.round(255 * shares).astype(np.uint8))
+
+
 def _as_shown(image: Image.Image) -> Image.Image:
+    tags = getattr(image, "tag_v2", None)
+    is_unsigned = tags is not None and tags.get(_SAMPLE_FORMAT, (_UNSIGNED,))[0] == _UNSIGNED
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):  # Pillow would clip 16-bit grey, not scale it.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode == "I" and is_unsigned:  # Pillow takes all 32-bit integers for signed.
+        image = _in_8_bits(np.asarray(image).view(np.uint32))
+    elif image.mode.startswith(("I", "F")):
+        image = _in_8_bits(np.asarray(image))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

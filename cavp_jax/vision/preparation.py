@@ -1,16 +1,19 @@
 """Prepared data from photographs."""
 
 import itertools
+import pathlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from cavp_jax import files
 from cavp_jax.data.captions import Entry
 from cavp_jax.data.features import Damaged
+from cavp_jax.data.matching import Images
 from cavp_jax.data.prepare import prepare
+from cavp_jax.errors import UserError
 from cavp_jax.vision.backbones import make_extractor
 from cavp_jax.vision.extraction import Kept, extract
-from cavp_jax.vision.photos import find_photos
+from cavp_jax.vision.photos import name_photos
 from cavp_jax.vision.recipe import Recipe
 
 
@@ -19,21 +22,28 @@ def prepare_photos(
     paths: Iterable[files.PathLike],
     recipe: Recipe,
     out: files.PathLike,
+    match_by: str | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """`prepare`, on the photographs that it will use. Their features are kept until it ends."""
-    photos, target = find_photos(paths), files.local_twin(out)
-    used = {name for e in entries.values() if e.split and e.captions for name in (e.key, e.alias)}
-    known = {name for entry in entries.values() for name in (entry.key, entry.alias)}
-    strangers = (
-        Damaged(key, str(path), "no caption names it", "photographs with no captions")
-        for key, path in photos.items()
-        if key not in known
-    )
+    photos, target = name_photos(paths), files.local_twin(out)
+    keys = Images(entries, match_by).find_all(list(photos.values()), "--images")
+    wanted: dict[str, pathlib.Path] = {}
+    strangers = []
+    for photo, key in zip(photos, keys, strict=True):
+        if key is None:
+            kind = "photographs with no captions"
+            strangers.append(Damaged(photo.stem, str(photo), "no caption names it", kind))
+        elif entries[key].split and entries[key].captions:
+            other = wanted.setdefault(key, photo)
+            if other.resolve() != photo.resolve():
+                raise UserError(
+                    f"{other} and {photo} would both be image {key}. Name them in the captions "
+                    "with their folders and suffixes."
+                )
     folder = target.with_name(f".{target.name}.extracted")
     kept = Kept(folder, recipe, settings.get("dtype", "float16"))
-    wanted = {key: path for key, path in photos.items() if key in used}
     features = itertools.chain(strangers, extract(make_extractor(recipe), wanted, kept))
-    manifest = prepare(entries, features, out, source=recipe._asdict(), **settings)
+    manifest = prepare(entries, features, out, source=recipe._asdict(), photos=wanted, **settings)
     files.delete_folder(folder)
     return manifest

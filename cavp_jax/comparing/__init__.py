@@ -1,0 +1,1 @@
+"""Runs and results side by side: which is better, and where."""

@@ -1,0 +1,50 @@
+"""Signs that a score would not mean what its reader thinks."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from cavp_jax.errors import some
+
+_FEW_IMAGES = 10
+# What training scripts put around a caption, and what subword tokenizers leave in it.
+_MARKERS = re.compile(
+    r"</?(?:s|start|end|[bes]os|pad|sep|cls)>|<\|\S+\|>|-lsb- (?:cls|sep|pad) -rsb-"
+    r"|\b(?:startseq|endseq)\b|(?<!\S)(?:##|@@|▁|ġ)"
+)
+
+
+def cautions(
+    candidates: Sequence[str], truths: Sequence[Sequence[str]], with_cider: bool
+) -> Iterator[str]:
+    """All texts are tokenised."""
+    references = [text for own in truths for text in own]
+    distinct = len({tuple(own) for own in truths})
+    if with_cider and distinct < _FEW_IMAGES:
+        outcome = "is always 0" if distinct == 1 else "says little"
+        yield (
+            "CIDEr needs several images with different references, because it weighs words by "
+            f"their rarity among the images scored. With {distinct}, it {outcome}."
+        )
+    for name, texts in (("captions", candidates), ("references", references)):
+        marked = [found[0] for text in texts if (found := _MARKERS.search(text))]
+        if len(marked) > 0.05 * len(texts):
+            yield (
+                f"{len(marked):,} of {len(texts):,} {name} hold a tokenizer's marks, such as "
+                f"{marked[0]}, which are scored as words. Remove them."
+            )
+    written, known = " ".join(candidates).split(), " ".join(references).split()
+    for name, ours, theirs in (("captions", written, known), ("references", known, written)):
+        if respelt := _respelt(ours, set(theirs)):
+            yield (
+                f"The captions and the references are tokenised differently, which lowers the "
+                f"scores: the {name} have {some(respelt, 3)}."
+            )
+
+
+def _respelt(words: Sequence[str], others: set[str]) -> list[str]:
+    """Words that the other side writes with marks inside, if there are enough to matter."""
+    marked = {re.sub(r"['_.-]", "", other): other for other in others if not other.isalnum()}
+    found = [word for word in words if word not in others and len(word) > 2 and word in marked]
+    if len(found) <= 0.01 * len(words):
+        return []
+    return [f"{word} for {marked[word]}" for word in dict.fromkeys(found)]

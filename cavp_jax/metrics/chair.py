@@ -1,0 +1,158 @@
+"""Object hallucination: CHAIR (Rohrbach et al., Object Hallucination in Image Captioning, 2018).
+
+An object is hallucinated if a caption names it, and neither the image's instance annotations nor
+its references have it. CHAIRs is the share of captions with one; CHAIRi that of all named objects.
+"""
+
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+
+from cavp_jax import files
+from cavp_jax.data import tables
+from cavp_jax.data.captions import Entry
+from cavp_jax.data.matching import Images
+from cavp_jax.data.names import name_of
+from cavp_jax.data.text import tokenize
+from cavp_jax.errors import UserError, reading, some
+
+# Other words for COCO's categories, a category on each line. This list is ours, not the paper's.
+_SYNONYMS = """
+person, man, woman, people, boy, girl, child, kid, baby, toddler, teenager, adult, guy, lady
+person, player, skier, snowboarder, surfer, skateboarder, skater, rider, biker, cyclist, pedestrian
+person, batter, pitcher, catcher, umpire, chef, worker, officer, policeman, soldier, student
+person, gentleman, passenger, mother, father, bride, groom, tourist, spectator
+bicycle, bike
+car, van, taxi, cab, jeep, suv, automobile, minivan, sedan
+motorcycle, motorbike, motor bike, motor cycle, dirt bike, scooter, moped
+airplane, plane, jet, jetliner, airliner, aircraft, air plane, biplane
+bus, minibus
+train, locomotive, tram, train car
+truck, pickup, lorry, firetruck
+boat, ship, sailboat, canoe, kayak, ferry, yacht
+traffic light, stop light, stoplight, traffic signal
+fire hydrant, hydrant
+bird, duck, goose, seagull, gull, pigeon, parrot, owl, swan, ostrich, pelican, eagle
+cat, kitten, kitty
+dog, puppy
+horse, pony, foal
+sheep, lamb, ram
+cow, cattle, bull, calf, ox
+bear, panda
+backpack, knapsack
+handbag, purse
+tie, necktie
+suitcase, luggage, suit case
+skis, ski
+sports ball, ball
+baseball bat, bat
+baseball glove, glove, mitt
+skateboard, skate board
+snowboard, snow board
+surfboard, surf board
+tennis racket, racket, racquet
+cup, mug
+sandwich, burger, hamburger
+hot dog, hotdog
+donut, doughnut
+cake, cupcake, cheesecake
+chair, stool, armchair
+couch, sofa
+potted plant, houseplant
+dining table, table, desk
+toilet, urinal, toilet bowl
+tv, television, monitor
+laptop, computer, laptop computer
+mouse, computer mouse
+keyboard, computer keyboard
+cell phone, phone, cellphone, smartphone, telephone
+microwave, microwave oven
+oven, stove
+refrigerator, fridge
+teddy bear, stuffed bear
+hair drier, hair dryer, hairdryer
+"""
+_PLURALS = {
+    **{"men": "man", "women": "woman", "children": "child", "gentlemen": "gentleman"},
+    **{"policemen": "policeman", "geese": "goose", "mice": "mouse", "oxen": "ox"},
+    **{"knives": "knife", "calves": "calf"},
+}
+_QUALIFIERS = ("baby", "adult", "mother", "passenger")  # A baby elephant is no person.
+
+
+class Chair:
+    """
+    Args:
+        instances: Files in the layout of COCO's instances_val2014.json.
+        references: By the keys of the images that will be scored.
+        synonyms: A file in the form of `_SYNONYMS`, such as the paper's synonyms.txt.
+    """
+
+    def __init__(
+        self,
+        instances: Sequence[files.PathLike],
+        references: Mapping[str, Sequence[str]],
+        synonyms: files.PathLike | None = None,
+    ) -> None:
+        categories, present = _read_instances(instances, list(references))
+        self._categories = {" ".join(tokenize(name)): name for name in categories}
+        for _, line in tables.lines(files.read_text(synonyms) if synonyms else _SYNONYMS):
+            category, *others = (" ".join(tokenize(name)) for name in line.split(","))
+            if category in self._categories:
+                self._categories |= dict.fromkeys(others, self._categories[category])
+        self._present = {
+            key: present[key].union(*map(self.objects, texts)) for key, texts in references.items()
+        }
+
+    def objects(self, caption: str) -> Iterator[str]:
+        """The category of each object that it names. Two words that name one come first."""
+        words, position = tokenize(caption), 0
+        while position < len(words):
+            word, pair = words[position], words[position : position + 2]
+            of_both = self._category(*pair) if pair[1:] else None
+            only_qualifies = word in _QUALIFIERS and pair[1:] and self._category(pair[1])
+            if category := of_both or (None if only_qualifies else self._category(word)):
+                yield category
+            position += 2 if of_both else 1
+
+    def _category(self, *words: str) -> str | None:
+        *first, last = words
+        forms = last, _PLURALS.get(last, last), last.removesuffix("s"), last.removesuffix("es")
+        names = (" ".join([*first, form]) for form in (*forms, last.removesuffix("ies") + "y"))
+        return next(filter(None, map(self._categories.get, names)), None)
+
+    def __call__(self, captions: Mapping[str, str]) -> dict[str, float]:
+        absent = [
+            [name not in self._present[key] for name in self.objects(caption)]
+            for key, caption in captions.items()
+        ]
+        return {
+            "CHAIRs %": 100 * sum(map(any, absent)) / len(absent),
+            "CHAIRi %": 100 * sum(map(sum, absent)) / max(sum(map(len, absent)), 1),
+        }
+
+
+def _read_instances(
+    paths: Sequence[files.PathLike], keys: list[str]
+) -> tuple[set[str], dict[str, set[str]]]:
+    """All the categories, and those in each of the images with these keys."""
+    categories, present, wanted = set[str](), {}, [name_of(key) for key in keys]
+    for path in paths:
+        text = files.read_text(path)
+        document = files.parse_json(text, path, lambda item: item | {"segmentation": None})
+        with reading(path, "Give a file in the layout of COCO's instances_val2014.json."):
+            names = {category["id"]: category["name"] for category in document["categories"]}
+            held = collections.defaultdict(set)
+            for annotation in document["annotations"]:
+                held[str(annotation["image_id"])].add(names[annotation["category_id"]])
+            entries = {}
+            for image in document["images"]:
+                own = [str(image[field]) for field in ("id", "file_name") if field in image]
+                entries[own[0]] = Entry(own[0], [], names=[*map(name_of, own)])
+        categories.update(names.values())
+        found = Images(entries).find_all(wanted, path)
+        present |= {key: held[image] for key, image in zip(keys, found, strict=True) if image}
+    if missing := [key for key in keys if key not in present]:
+        raise UserError(
+            f"--instances does not list {len(missing):,} of the images: {some(missing)}."
+        )
+    return categories, present

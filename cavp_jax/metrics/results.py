@@ -1,0 +1,62 @@
+"""A file of results, joined with the references that it is to be scored against."""
+
+import logging
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from cavp_jax.data.captions import Entry, read_captions
+from cavp_jax.data.fields import Hints
+from cavp_jax.data.matching import Images
+from cavp_jax.errors import UserError, some
+from cavp_jax.files import PathLike
+
+log = logging.getLogger(__name__)
+
+
+class Results(NamedTuple):
+    """Both by the references' keys."""
+
+    captions: dict[str, str]
+    references: dict[str, list[str]]
+
+
+def read_results(
+    path: PathLike, entries: Mapping[str, Entry], hints: Hints, match_by: str | None = None
+) -> Results:
+    given = list(read_captions([path], hints).values())
+    names = [entry.names[0] for entry in given]
+    keys = Images(entries, match_by).find_all(names, path)
+    if unknown := [name for name, key in zip(names, keys, strict=True) if not key]:
+        raise UserError(
+            f"{path}: {len(unknown):,} images have no references ({some(unknown)}). Check that "
+            "the two files belong together."
+        )
+    captions: dict[str, str] = {}
+    for entry, key in zip(given, keys, strict=True):
+        if len(entry.captions) != 1 or key in captions:
+            raise UserError(
+                f"{path}: image {entry.key} must have exactly one caption. Keep the best one."
+            )
+        captions[str(key)] = entry.captions[0].raw
+    return _with_references(path, captions, entries)
+
+
+def _with_references(
+    path: PathLike, captions: dict[str, str], entries: Mapping[str, Entry]
+) -> Results:
+    texts = {
+        key: [c.raw for c in entry.captions if c.raw.strip()] for key, entry in entries.items()
+    }
+    references = {key: texts[key] for key in captions if texts[key]}
+    if not references:
+        raise UserError(f"{path}: its images have no references. Give a file that has captions.")
+    if blank := sum(len(entries[key].captions) - len(texts[key]) for key in captions):
+        log.warning(f"Left out {blank:,} empty references.")
+    if bare := [key for key in captions if key not in references]:
+        log.warning(f"Left out {len(bare):,} images with no usable reference: {some(bare, 3)}")
+    if absent := [key for key in texts if texts[key] and key not in captions]:
+        log.warning(
+            f"Scoring {len(references):,} images. {len(absent):,} more have references but no "
+            f"result: {some(absent, 3)}"
+        )
+    return Results({key: captions[key] for key in references}, references)

@@ -1,0 +1,70 @@
+"""`cavp-jax compare`, on results whose differences are known."""
+
+import json
+
+import pytest
+
+from cavp_jax.errors import UserError
+from cavp_jax.metrics.chair import Chair
+
+THINGS = "dog cat horse sheep cow bird kite bench clock vase cake pizza".split()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    categories = [*THINGS, "person", "hot dog", "teddy bear", "bear", "bus"]
+    contents = {
+        "references": {
+            "test": [{"image": i, "caption": f"A {t} in the sun."} for i, t in enumerate(THINGS)],
+            "train": [{"image": 99, "caption": "A dog in the sun!"}],
+        },
+        "right": {i: f"a {thing} in the sun" for i, thing in enumerate(THINGS)},
+        "wrong": dict.fromkeys(range(12), "a dog and a cat with"),
+        "instances": {
+            "images": [{"id": i} for i in range(12)],
+            "categories": [{"id": i, "name": name} for i, name in enumerate(categories)],
+            "annotations": [{"image_id": 0, "category_id": 1, "segmentation": [[1, 2]]}],
+        },
+    }
+    for name, content in contents.items():
+        (tmp_path / name).write_text(json.dumps(content))
+    return tmp_path
+
+
+def test_two_files_of_results(folder, command):
+    words = ["compare", folder / "right", folder / "wrong", "--references", folder / "references"]
+    right, wrong = json.loads(command(*words, "--instances", folder / "instances", "--json"))
+    difference = wrong["minus_the_first"]["CIDEr"]
+    assert difference["mean"] == pytest.approx(wrong["scores"][0]["CIDEr"] - 10)
+    assert difference["low"] < difference["mean"] < difference["high"] < 0
+    assert right["statistics"][0] == pytest.approx(
+        {"Length": 5, "Vocabulary": 16, "Bad endings %": 0, "Not in training %": 100 * 11 / 12}
+        | {"CHAIRs %": 0, "CHAIRi %": 0}
+    )
+    # Image 0 has a dog by its reference and a cat by its annotation. Image 1 has a cat.
+    assert wrong["statistics"][0] == pytest.approx(
+        {"Length": 6, "Vocabulary": 5, "Bad endings %": 100, "Not in training %": 100}
+        | {"CHAIRs %": 100 * 11 / 12, "CHAIRi %": 100 * 21 / 24}
+    )
+    printed = command(*words)
+    assert "worse" in printed
+    assert "covers the images alone" in printed
+
+
+def test_results_of_other_images_or_with_no_references_are_refused(folder, command):
+    (folder / "few").write_text('{"0": "a dog"}')
+    words = "compare", folder / "right", folder / "few"
+    assert "needs references" in command(*words, fails=True)
+    assert "not of the same" in command(*words, "--references", folder / "references", fails=True)
+
+
+def test_chair_finds_the_objects_that_a_caption_names(folder):
+    chair = Chair([folder / "instances"], {"0": []})
+    caption = "Two women, a baby horse, hot dogs, teddy bears, puppies and buses by a baby"
+    expected = ["person", "horse", "hot dog", "teddy bear", "dog", "bus", "person"]
+    assert list(chair.objects(caption)) == expected
+    (folder / "synonyms").write_text("dog, hound\n")
+    chair = Chair([folder / "instances"], {"0": []}, folder / "synonyms")
+    assert list(chair.objects("a hound and a puppy")) == ["dog"]
+    with pytest.raises(UserError, match="does not list 1 of the images: 77"):
+        Chair([folder / "instances"], {"77": []})

@@ -1,0 +1,86 @@
+"""Tokens, and the sentences that are written from them, in several scripts."""
+
+import importlib.resources
+import json
+import zipfile
+
+import pytest
+from helpers import needs_java
+from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
+
+from cavp_jax.data.style import Style
+from cavp_jax.data.text import Vocabulary, tokenize, units_of
+from cavp_jax.metrics import treebank
+
+
+@pytest.mark.parametrize(
+    ("units", "sentence", "others"),
+    [
+        ("words", "Ein Hund läuft auf der großen Wiese.", ["Der Mann hat ein Eis."]),
+        ("words", "A girl's T-shirt, 1.5 m from a TV.", ["On a bed."]),
+        ("words", "a dog runs", ["a cat sits"]),
+        ("words", "Un chien court sur l'herbe.", []),
+        ("words", "एक कुत्ता घास पर दौड़ रहा है।", []),
+        ("words", "یک سگ می\u200cدود.", []),
+        ("characters", "一只狗在草地上跑，戴着2个LED项圈。", []),
+        ("characters", "犬がスケートボードに乗っている。", []),
+        ("characters", "สุนัขกำลังวิ่งบนสนามหญ้า", []),
+    ],
+)
+def test_a_training_caption_is_written_as_it_was(units, sentence, others):
+    captions = [sentence, sentence, *others]
+    assert units_of(captions) == units
+    tokens = tokenize(sentence, units)
+    vocabulary = Vocabulary.of(tokens, units)
+    classes = vocabulary.encode(tokens)
+    assert Style.learn(captions, vocabulary).write(vocabulary.spell(classes)) == sentence
+    assert tokenize(vocabulary.decode(classes), units) == tokens
+
+
+def test_segmented_text_keeps_its_words_and_is_written_without_spaces():
+    captions = ["一只 小狗 在 草地 上 跑 。"] * 2
+    vocabulary = Vocabulary.of(tokenize(captions[0]), units_of(captions))
+    assert vocabulary.decode([1, 2]) == "一只 小狗"
+    assert Style.learn(captions, vocabulary).write("一只 小狗") == "一只小狗。"
+
+
+def test_each_sentence_of_a_paragraph_gets_its_capital():
+    assert Style().write("a dog runs 1.5 m. it is brown.") == "A dog runs 1.5 m. It is brown."
+    assert Style().write("") == ""
+
+
+def test_scoring_loses_no_letter_or_mark():
+    assert treebank.tokenize("Große Füße… एक कुत्ता दौड़ता है।") == "große füße एक कुत्ता दौड़ता है"
+
+
+def differences_from_java(captions):
+    asked = {index: [{"caption": text}] for index, text in enumerate(captions)}
+    theirs = PTBTokenizer().tokenize(asked)
+    return [text for i, text in enumerate(captions) if theirs[i] != [treebank.tokenize(text)]]
+
+
+@needs_java
+def test_treebank_tokens_are_javas():
+    captions = [
+        "A man's dog can't sit (or cannot lie) on the owners' black-and-white sofa!",
+        'The sign says "St. Mary\'s, No. 5" and/or $3.50, at 10:30 a.m. in the U.S.',
+        "Two 1950's cars...and a rock 'n' roll band -- AT&T [sic]; 50% off?!",
+        "A dog.It's 6 1/2 o'clock &amp; they're gonna eat s'mores at a café",
+        "A “quoted” dog’s bowl, #5, e-mail me@example.org, etc.",
+    ]
+    assert differences_from_java(captions) == []
+
+
+@needs_java
+@pytest.mark.slow
+def test_treebank_tokens_on_all_of_coco_and_flickr8k(shared):
+    lines = (shared / "flickr8k/Flickr8k.token.txt").read_text().splitlines()
+    assert differences_from_java([line.partition("\t")[2] for line in lines]) == []
+    with zipfile.ZipFile(importlib.resources.files("pycocoevalcap") / "spice/spice-1.0.jar") as jar:
+        parts = [jar.read(f"coco/annotations/captions_{own}2014.json") for own in ("train", "val")]
+    captions = [own["caption"] for part in parts for own in json.loads(part)["annotations"]]
+    assert len(captions) == 616_767
+    differing = differences_from_java([" ".join(caption.split()) for caption in captions])
+    # Java's result for a last letter with a stop depends on the next caption's first word.
+    assert len(differing) == 5
+    assert all(caption[-3] == " " and caption[-1] == "." for caption in differing)

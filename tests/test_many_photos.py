@@ -1,0 +1,178 @@
+"""Captioning folders into files, and sharing the model that does it."""
+
+import csv
+import json
+import shutil
+
+import jax
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+from helpers import WIDTH, untrained_run
+from PIL import Image
+
+from cavp_jax import Captioner, UserError
+from cavp_jax.data.dataset import Dataset
+from cavp_jax.data.features import Features
+from cavp_jax.decoding.generate import force, steps_first
+from cavp_jax.decoding.paragraph import Captions
+from cavp_jax.extend import Backbone
+from cavp_jax.models.bound import bind
+from cavp_jax.report.caption_file import CaptionFile
+from cavp_jax.runs.run import Run
+from cavp_jax.vision.recipe import Recipe
+
+
+class Colours(Backbone):
+    shape = (4, WIDTH)
+
+    def __call__(self, photos):
+        corners = np.array([photo.resize((2, 2)) for photo in photos]).reshape(-1, 4, 3) / 64 - 2
+        return np.tile(corners, 3)[..., :WIDTH], np.zeros((len(photos), 4, 4))
+
+
+def edit_manifest(run, edit):
+    manifest = json.loads((run / "run.json").read_text())
+    edit(manifest)
+    (run / "run.json").write_text(json.dumps(manifest))
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("many") / "run"
+    words = [f"=é{letter}" for letter in "abcdefghi"]
+    untrained_run(folder, "updown", words, decode={"beam": 2, "length_penalty": 1.0})
+    source = Recipe.of("test_many_photos.Colours")._asdict()
+    edit_manifest(folder, lambda manifest: manifest["features"].update(source=source))
+    return folder
+
+
+@pytest.fixture
+def photos(tmp_path):
+    random = np.random.RandomState(0)
+    for folder in ("été", "winter"):
+        (tmp_path / "photos" / folder).mkdir(parents=True)
+        for index in range(20):
+            pixels = random.randint(256, size=(2, 2, 3), dtype=np.uint8)
+            Image.fromarray(pixels).save(tmp_path / "photos" / folder / f"IMG_{index:04}.png")
+    return tmp_path / "photos"
+
+
+def test_each_kind_of_file_has_what_python_gives(run, photos, command, tmp_path):
+    expected = list(Captioner.load(run).describe(photos))
+    assert len({found.path for found in expected}) == 40
+    for suffix in ("json", "jsonl", "csv"):
+        command("caption", run, "--images", photos, "--out", tmp_path / f"all.{suffix}")
+    rows = json.loads((tmp_path / "all.json").read_text())
+    assert rows == [*map(json.loads, (tmp_path / "all.jsonl").read_text().splitlines())]
+    assert {"winter/IMG_0001", "été/IMG_0001"} < {row.pop("image_id") for row in rows}
+    assert rows == [pytest.approx(vars(found), abs=1e-4) for found in expected]
+
+    assert (tmp_path / "all.csv").read_bytes().startswith(b"\xef\xbb\xbf")
+    with (tmp_path / "all.csv").open(encoding="utf-8-sig", newline="") as stream:
+        first = next(csv.DictReader(stream))
+    assert first["sentence"] == f"'{expected[0].caption}."
+    assert float(first["log_probability"]) == rows[0]["log_probability"]
+    assert "already exists" in command(
+        "caption", run, "--images", photos, "--out", tmp_path / "all.csv", fails=True
+    )
+
+
+def test_a_stopped_file_resumes(run, photos, command, tmp_path, monkeypatch):
+    words, add, added = ["caption", run, "--images", photos, "--out"], CaptionFile.add, []
+
+    def stopping(self, rows):
+        added.append(rows)
+        if len(added) == 35:
+            raise KeyboardInterrupt
+        add(self, rows)
+
+    monkeypatch.setattr(CaptionFile, "add", stopping)
+    command(*words, tmp_path / "a.jsonl", fails=True)
+    with (tmp_path / "a.jsonl.partial").open("a") as journal:
+        journal.write('[{"cut sh')
+    assert "begun with another" in command(*words, tmp_path / "a.jsonl", "--beam", 1, fails=True)
+    command(*words, tmp_path / "a.jsonl")
+    assert len(added) == 35 + 6
+    command(*words, tmp_path / "b.jsonl")
+    assert (tmp_path / "a.jsonl").read_text() == (tmp_path / "b.jsonl").read_text()
+    assert not list(tmp_path.glob("*partial"))
+
+
+def test_describe_takes_any_mix_of_photographs(run, photos):
+    captioner, path = Captioner.load(run), photos / "winter/IMG_0003.png"
+    pixels = np.array(Image.open(path))
+    found = list(captioner.describe([pixels, path, Image.fromarray(pixels)]))
+    assert [own.path for own in found] == [None, str(path), None]
+    assert {own.caption for own in found} == {captioner.caption(path)}
+    assert len(list(captioner.describe(pixels))) == 1
+    with pytest.raises(UserError, match="is a folder.*describe"):
+        captioner.caption(photos)
+
+
+def test_the_log_probability_is_the_models_without_the_length_penalty(run):
+    captioner, image = Captioner.load(run), Features("a", "a", np.ones((4, WIDTH)))
+    _, (found,) = next(captioner.descriptions([image]))
+    tokens = np.int32([[captioner.run.vocabulary.encode(found.caption.split())]])
+    model = bind(captioner.model, captioner.variables)
+
+    @jax.jit
+    def log_probs(regions):
+        captions = Captions(jax.numpy.asarray(tokens), np.ones((1, 1), bool))
+        return model.log_probs(force(model, model.encode(regions, None), captions).output)
+
+    chosen = np.take_along_axis(
+        log_probs(captioner.regions([image], 1)), steps_first(tokens)[..., None], -1
+    )
+    assert found.log_probability == pytest.approx(chosen.sum(), abs=1e-4)
+
+
+def test_a_model_that_would_end_at_once_writes_a_word(run):
+    captioner = Captioner.load(run)
+    captioner.variables["params"]["classifier"]["bias"][0] = 50
+    assert len(captioner.caption_features(np.ones((4, WIDTH))).split()) == 1
+
+
+def test_a_run_that_an_earlier_release_imported_may_still_write_nothing(run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    edit_manifest(copy, lambda manifest: manifest["config"]["decode"].pop("min_words"))
+    assert Run(copy).config.decode.min_words == 0
+
+
+def test_photographs_inside_a_parquet_file(photos, command, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    paths = sorted(photos.glob("*/*"))
+    rows = [
+        {
+            "image": {"bytes": path.read_bytes(), "path": path.name if i % 2 else None},
+            "text": str(i),
+        }
+        for i, path in enumerate(paths)
+    ]
+    file = tmp_path / "train-00000-of-00001.parquet"
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
+    words = "--captions", file, "--images", file, "--backbone", "test_many_photos.Colours"
+    command("prepare", *words, "--out", tmp_path / "data")
+    dataset = Dataset(tmp_path / "data")
+    assert len(dataset.references("train")) == 40
+    for key, (text,) in dataset.references("train").items():
+        with open(dataset.photos()[key], "rb") as photo:
+            assert photo.read() == paths[int(text)].read_bytes()
+
+
+def test_an_export_opens_from_the_hubs_cache_by_its_id(run, command, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--someone--captioner", "a" * 40
+    command("export", run, "--out", snapshot := repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match="names plug-ins"):
+        Captioner.load("someone/captioner")
+    edit_manifest(snapshot, lambda manifest: manifest["features"].update(source=None))
+    features = np.ones((4, WIDTH))
+    expected = Captioner.load(run).caption_features(features)
+    assert Captioner.load("someone/captioner").caption_features(features) == expected
+    with pytest.raises(UserError, match="is no folder here, and no export"):
+        Captioner.load("someone/another")
