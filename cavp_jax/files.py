@@ -106,9 +106,10 @@ def visible_files(folder: pathlib.Path) -> list[pathlib.Path]:
     return sorted(found)
 
 
-def parse_json(text: str, where: object, object_hook: Callable | None = None) -> Any:
+def parse_json(text: str, where: object, make_object: Callable | None = None) -> Any:
+    """`make_object` gets each JSON object as a list of pairs."""
     try:
-        return json.loads(text, object_hook=object_hook)
+        return json.loads(text, object_pairs_hook=make_object)
     except ValueError as error:
         raise UserError(
             f"{where} is not valid JSON: {error}. Repair it or save it again."

@@ -3,7 +3,8 @@
     cavp-jax train --config=flickr8k_table:flickr8k_cavp_caag      # and so for each named row
     cavp-jax table flickr8k_table runs
 
-Every row has the same epochs and widths. docs/results.md gives the scores and the cost.
+Every row has the same epochs and widths. Up-Down is CAVP's single head alone. Rows differ by less
+than seeds do, so train them with :all --seeds 0 1 2.
 """
 
 from ml_collections import ConfigDict
@@ -16,6 +17,8 @@ TABLE = Table(
     [
         Row("Up-Down", name="flickr8k_updown"),
         Row("Up-Down+CAAG", name="flickr8k_updown_caag"),
+        Row("Up-Down+CAAG-P", name="flickr8k_updown_caag_p"),
+        Row("CAVP without its context head", name="flickr8k_cavp_last"),
         Row("CAVP", name="flickr8k_cavp"),
         Row("CAVP+CAAG", name="flickr8k_cavp_caag"),
     ],

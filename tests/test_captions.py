@@ -64,6 +64,7 @@ LAYOUTS = {
     "by_id": json.dumps(EXPECTED),
     "records_by_id": json.dumps({k: [{"caption": t} for t in c] for k, c in EXPECTED.items()}),
     "by_split": json.dumps({
+        "info": {"year": 2020},
         "train": [{"id": "x", "image_path": ["7.png"], "report": EXPECTED["7"]}],
         "validation": [{"id": "y", "image_path": ["cat.png"], "report": EXPECTED["cat"][0]}],
     }),
@@ -117,6 +118,8 @@ def test_every_layout_reads_the_same_however_it_was_saved(layout, read):
         (b"PK\x03\x04", "only .xlsx"),
         ("image,caption\n1.jpg," + "a " * 6000, "limit of 10,000"),
         ("[" * 100_000, "nests too deeply"),
+        ('{"1": "a dog", "1": "a cat"}', "the key '1' twice"),
+        ('{"train": [{"image": 1, "text": "a"}], "more": [{"image": 2}]}', "more: unknown split"),
         ("[]", "holds no images"),
     ],
     ids=lambda value: repr(value)[:30],
@@ -166,6 +169,14 @@ def test_one_bad_row_is_reported_and_costs_no_other(layout, line, read, logged):
 def test_the_chosen_fields_are_named(read, logged):
     read(LAYOUTS["reviewed"])
     assert "images from image; captions from text" in logged.text
+
+
+def test_karpathys_folders_tell_namesakes_apart(read):
+    images = [
+        {"filepath": kind, "filename": "1.jpg", "imgid": i, "sentences": [{"tokens": ["a", kind]}]}
+        for i, kind in enumerate(("cat", "dog"))
+    ]
+    assert raw(read(json.dumps({"images": images}))) == {"cat/1": ["a cat"], "dog/1": ["a dog"]}
 
 
 def test_a_workbook_with_a_sheet_for_each_split(read):
@@ -261,7 +272,7 @@ def test_words():
         tokenize("A black-and/or white Dog's\n“cafe\u0301”. किताब")
         == "a black and or white dogs café किताब".split()
     )
-    assert tokenize("Lake,trees(1.5 m;2,000)at 3:30.The U.S. flag…ends") == (
+    assert tokenize("Lake,trees&amp;(1.5 m;2,000)at 3:30.The U.S. flag…ends") == (
         "lake trees 1.5 m 2,000 at 3:30 the us flag ends".split()
     )
     vocabulary = Vocabulary.of(["a", "dog", "."])

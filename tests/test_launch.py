@@ -90,6 +90,8 @@ def small_notebook(name, album, scenes):
         ),
     }[name]
     short = {"data.scenes": 40} if name == "quick_start" else {}
+    if name == "your_own_photographs":
+        del tiny["model"]  # It has the starter's widths.
     parameters |= {"SOURCE": str(ROOT), "OVERRIDES": QUICK | tiny | short | {"scst.epochs": 0}}
     notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4)
     (cell,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))

@@ -125,7 +125,7 @@ def test_the_log_probability_is_the_models_without_the_length_penalty(run):
     chosen = np.take_along_axis(
         log_probs(captioner.regions([image], 1)), steps_first(tokens)[..., None], -1
     )
-    assert found.log_probability == pytest.approx(chosen.sum(), abs=1e-4)
+    assert found.log_probability == pytest.approx(float(chosen.sum()), abs=1e-4)
 
 
 def test_a_model_that_would_end_at_once_writes_a_word(run):

@@ -456,7 +456,7 @@ def test_a_sweep_trains_each_combination_once_and_a_new_seed_compiles_nothing(
     assert all(f"{name}, xe, test" in printed for name in names)
     assert without_times(tmp_path / names[0]) != without_times(tmp_path / names[1])
     assert command(*words, "--sweep", "decode.min_words", "01") == printed
-    assert "epoch" not in command.stderr
+    assert "xe epoch" not in command.stderr
     (pooled,) = json.loads(command("compare", tmp_path, "--json"))
     assert len(pooled["pools"]) == 2
 

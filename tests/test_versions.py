@@ -16,13 +16,15 @@ def test_the_oldest_versions_that_we_claim(tmp_path):
     uv, python = [sys.executable, "-m", "uv", "--quiet"], tmp_path / "bin/python"
     subprocess.run([*uv, "venv", "--python", "3.11", tmp_path], check=True)
     oldest = "--resolution", "lowest-direct", "--requirements", ROOT / "pyproject.toml"
+    oldest += "--extra", "formats"
     subprocess.run([*uv, "pip", "install", "--python", python, *oldest], check=True)
     subprocess.run([*uv, "pip", "install", "--python", python, "pytest"], check=True)
     version = subprocess.check_output(
         [python, "-c", "import jax; print(jax.__version__)"], text=True
     )
     assert f'"jax>={version.strip()}"' in (ROOT / "pyproject.toml").read_text()
-    tests = [f"tests/test_{name}.py" for name in ("runs", "stored", "models", "from_nothing")]
+    names = "runs stored models from_nothing captions photos".split()
+    tests = [f"tests/test_{name}.py" for name in names]
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("XLA_", "PYTEST_"))}
     subprocess.run(
         [python, "-m", "pytest", "-x", "-q", *tests], check=True, cwd=ROOT, env=environment

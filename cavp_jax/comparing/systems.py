@@ -35,7 +35,7 @@ class Trial(NamedTuple):
     name: str
     captions: dict[str, str]
     scores: dict[str, float]
-    per_image: dict[str, dict[str, float | None]]  # By metric, then by image.
+    per_image: dict[str, dict[str, Any]]  # By metric, then by image.
     units: str
     run: Run | None = None
     weights: str = "default"

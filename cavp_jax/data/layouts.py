@@ -1,5 +1,6 @@
 """The layouts of caption files. Each becomes parts, which are rows of named fields."""
 
+import collections
 import os
 import pathlib
 import re
@@ -51,7 +52,7 @@ def _text(path: files.PathLike, hints: Hints) -> Iterator[Part]:
             _json_line(f"{path}, line {number}", line) for number, line in tables.lines(text)
         )
     else:
-        yield from _document(files.parse_json(text, path, _compact), f"{path},", hints)
+        yield from _document(files.parse_json(text, path, _object), f"{path},", hints)
 
 
 def _json_line(where: str, line: str) -> Row:
@@ -61,13 +62,16 @@ def _json_line(where: str, line: str) -> Row:
         return Row(where, {}, str(error).partition(". Repair")[0])
 
 
-def _compact(item: dict) -> Any:
+def _object(pairs: list[tuple[str, Any]]) -> Any:
     """Shrinks Karpathy's sentences while they are parsed, which saves a gigabyte on COCO."""
+    item = dict(pairs)
+    if len(item) < len(pairs):  # All but the last of its values would be lost.
+        ((repeated, _),) = collections.Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"an object has the key {repeated!r:.60} twice")
     raw, tokens = item.get("raw"), item.get("tokens")
     if isinstance(tokens, list) and all(type(t) is str for t in tokens):
-        is_sentence = not fields.image_fields([name for name in item if name != "id"], Hints())
-        if is_sentence and isinstance(raw, str | None):
-            return Caption(" ".join(tokens) if raw is None else raw, " ".join(tokens))
+        if isinstance(raw, str) and item.keys().isdisjoint(("image", "filename", "file_name")):
+            return Caption(raw, " ".join(tokens))
     return item
 
 
@@ -92,9 +96,11 @@ def _document(document: Any, place: str, hints: Hints) -> Iterator[Part]:
     image_fields = fields.image_fields(list(top), hints)
     if "images" in top or "annotations" in top:
         yield from _coco_or_karpathy(top, place, hints)
-    elif top and top.keys() <= SPLIT_NAMES.keys():
-        for name, content in top.items():
-            parts = _document(content, f"{place} {name}", hints)
+    elif splits := [k for k in top if k in SPLIT_NAMES and isinstance(top[k], dict | list)]:
+        if unknown := [name for name in lists if name not in splits]:
+            raise UserError(f"{place} {some(unknown)}: unknown split. Use train, val or test.")
+        for name in splits:
+            parts = _document(top[name], f"{place} {name}", hints)
             yield from (part._replace(split=SPLIT_NAMES[name]) for part in parts)
     elif image_fields and fields.caption_fields(list(top), hints):
         yield Part(_record_or_columns(top, top[image_fields[0]], place))
@@ -109,13 +115,24 @@ def _coco_or_karpathy(top: dict[str, Any], place: str, hints: Hints) -> Iterator
     names = {name for row in images[:100] for name in row.fields}
     if "sentences" in names and not (hints.image_field or hints.caption_fields):
         naming = ("cocoid", "filename") if "cocoid" in names else ("filename", "imgid")
-        yield Part(images, Choice(naming, ("sentences",)))
+        yield Part(_in_their_folders(images), Choice(naming, ("sentences",)))
     elif "annotations" not in top and fields.caption_fields(sorted(names), hints):
         yield Part(images)
     elif images:
         yield Part(images, Choice(("id", "file_name"), ()))
     if top.get("annotations"):
         yield Part(_listed(top["annotations"], f"{place} annotations"))
+
+
+def _in_their_folders(images: list[Row]) -> Iterator[Row]:
+    """Karpathy's `filepath` matters where two images have one `filename`."""
+    counts = collections.Counter(str(row.fields.get("filename")) for row in images)
+    for row in images:
+        folder, name = row.fields.get("filepath"), row.fields.get("filename")
+        is_shared = folder and name and counts[str(name)] > 1
+        yield (
+            row._replace(fields=row.fields | {"filename": f"{folder}/{name}"}) if is_shared else row
+        )
 
 
 def _record_or_columns(top: dict[str, Any], images: Any, place: str) -> Iterator[Row]:

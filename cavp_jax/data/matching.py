@@ -38,7 +38,7 @@ class _Table:
             name = name._replace(folders=name.above[-1:], above=name.above[:-1])
         namesakes = self._by_parent.get((name.path[-1:], name.stem)) if name.path else None
         fits = {}
-        for other, key in namesakes or self.by_stem.get(_unpadded(name.stem), ()):
+        for other, key in namesakes or self.by_stem.get(_unpadded(name.stem), []):
             if folders_agree(name, other) or not self._with_folders:
                 fits[key] = (
                     name.stem == other.stem,

@@ -95,7 +95,7 @@ def _records(row: Row, choice: Choice, part: Part) -> list[Record]:
         captions = [caption for caption in captions if caption.raw.strip()]
     split = str(row.fields.get(choice.split) or "").strip().lower()
     if split and split not in SPLIT_NAMES:
-        raise UserError(f"{row.where}: unknown split {split!r:.60}. Use train, val or test.")
+        raise _BadRowError(f"unknown split {split!r:.60}; use train, val or test")
     views = max(named, key=len)
     images = [[name] for name in views] if len(views) > 1 else [sum(named, [])]
     facts = SPLIT_NAMES.get(split, part.split), _size(row.fields)
@@ -141,11 +141,23 @@ def _names(value: Any) -> list[Name]:
     return names
 
 
+def _text_of(sentence: dict[str, Any]) -> Any:
+    if known := [sentence[name] for name in ("raw", "caption", "text") if name in sentence]:
+        return known[0]
+    tokens = sentence.get("tokens")
+    is_tokenised = isinstance(tokens, list) and all(isinstance(token, str) for token in tokens)
+    return (
+        Caption(" ".join(sentence["tokens"]), " ".join(sentence["tokens"]))
+        if is_tokenised
+        else sentence
+    )
+
+
 def _captions(value: Any) -> list[Caption]:
     captions = []
     for item in _items(value):
         if isinstance(item, dict):
-            item = item.get("raw", item.get("caption", item.get("text", item)))
+            item = _text_of(item)
         if not isinstance(item, str | Caption):
             raise _BadRowError(f"a caption must be text, not {item!r:.60}")
         caption = Caption(item) if isinstance(item, str) else item

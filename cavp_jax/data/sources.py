@@ -61,6 +61,28 @@ _COCO = Source(
     images={"train": 113_287, "val": 5_000, "test": 5_000},
     classes=10_370,
 )
+_FLICKR8K = Source(
+    "Flickr8k's captions, split lists and photographs",
+    (
+        Remote(f"{_FLICKR}/Flickr8k_text.zip", 2_340_801, "md5:bf6c1abcb8e4a833b7f922104de18627"),
+        Remote(
+            f"{_FLICKR}/Flickr8k_Dataset.zip",
+            1_115_419_746,
+            "md5:f18a1e2920de5bd84dae7cf08ec78978",
+        ),
+    ),
+    captions="Flickr8k.token.txt",
+    lists={
+        "train": "Flickr_8k.trainImages.txt",
+        "val": "Flickr_8k.devImages.txt",
+        "test": "Flickr_8k.testImages.txt",
+    },
+    photos=("Flicker8k_Dataset",),
+    backbone="dinov2",  # Quick on a laptop, and what the Flickr8k configs' scores are for.
+    grid=4,
+    images={"train": 6_000, "val": 1_000, "test": 1_000},
+    classes=2_540,
+)
 
 SOURCES = {
     "coco": _COCO,
@@ -95,29 +117,9 @@ SOURCES = {
             ),
         ),
     ),
-    "flickr8k": Source(
-        "Flickr8k's captions, split lists and photographs",
-        (
-            Remote(
-                f"{_FLICKR}/Flickr8k_text.zip", 2_340_801, "md5:bf6c1abcb8e4a833b7f922104de18627"
-            ),
-            Remote(
-                f"{_FLICKR}/Flickr8k_Dataset.zip",
-                1_115_419_746,
-                "md5:f18a1e2920de5bd84dae7cf08ec78978",
-            ),
-        ),
-        captions="Flickr8k.token.txt",
-        lists={
-            "train": "Flickr_8k.trainImages.txt",
-            "val": "Flickr_8k.devImages.txt",
-            "test": "Flickr_8k.testImages.txt",
-        },
-        photos=("Flicker8k_Dataset",),
-        backbone="dinov2",  # Quick on a laptop, and what the Flickr8k configs' scores are for.
-        grid=4,
-        images={"train": 6_000, "val": 1_000, "test": 1_000},
-        classes=2_540,
+    "flickr8k": _FLICKR8K,
+    "flickr8k-siglip": dataclasses.replace(
+        _FLICKR8K, summary="Flickr8k, through SigLIP 2", backbone=BEST_BACKBONE
     ),
     "stanford": Source(
         "the Stanford paragraphs, their split lists and Visual Genome's photographs",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import html
 import itertools
 import re
 import unicodedata
@@ -26,6 +27,7 @@ _UNSPACED = r"[[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanma
 _CHARACTER = regex.compile(rf"{_UNSPACED}\p{{M}}*", regex.V1)
 _SPACE_BETWEEN = regex.compile(rf"(?<={_UNSPACED}\p{{M}}*)\s+(?={_UNSPACED})", regex.V1)
 _SPACE_BESIDE = regex.compile(rf"(?<={_UNSPACED}\p{{M}}*) | (?={_UNSPACED})", regex.V1)
+_ENTITY = re.compile(r"&#?\w+;")
 _SAMPLE = 5000  # Captions enough to tell their script.
 
 _TITLES = frozenset(["mr", "mrs", "ms", "dr", "prof", "mt", "vs", "e.g", "i.e", "approx"])
@@ -46,6 +48,11 @@ def units_of(texts: Iterable[str]) -> Units:
     return "characters" if is_common and spaces < 0.15 * characters else "words"
 
 
+def plain(text: str) -> str:
+    """One spelling for each letter, and no entity such as &amp; that a web page has left."""
+    return unicodedata.normalize("NFC", _ENTITY.sub(lambda found: html.unescape(found[0]), text))
+
+
 def spaced(text: str, units: Units) -> str:
     """With spaces around the characters that are tokens of their own."""
     return _CHARACTER.sub(r" \g<0> ", text) if units == "characters" else text
@@ -58,7 +65,7 @@ def unspaced(text: str) -> str:
 
 def written_words(text: str, units: Units = "words") -> list["regex.Match[str]"]:
     """The words as they are written, and where."""
-    return list(_WORD.finditer(spaced(unicodedata.normalize("NFC", text), units)))
+    return list(_WORD.finditer(spaced(plain(text), units)))
 
 
 def token_of(word: str) -> str:
@@ -67,7 +74,7 @@ def token_of(word: str) -> str:
 
 
 def tokenize(text: str, units: Units = "words") -> list[str]:
-    words = _WORD.findall(spaced(unicodedata.normalize("NFC", text), units))
+    words = _WORD.findall(spaced(plain(text), units))
     return [token_of(word) for word in words]
 
 
@@ -114,8 +121,8 @@ class Vocabulary:
 
     @classmethod
     def of(cls, words: Iterable[str], units: Units = "words") -> "Vocabulary":
-        plain = (word for word in dict.fromkeys(words) if word not in (END, UNKNOWN))
-        return cls((END, *plain, UNKNOWN), units)
+        others = (word for word in dict.fromkeys(words) if word not in (END, UNKNOWN))
+        return cls((END, *others, UNKNOWN), units)
 
     def __len__(self) -> int:
         return len(self.words)

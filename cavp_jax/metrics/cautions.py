@@ -25,6 +25,8 @@ def cautions(
             "CIDEr needs several images with different references, because it weighs words by "
             f"their rarity among the images scored. With {distinct}, it {outcome}."
         )
+    if empty := sum(not text for text in candidates):
+        yield f"{empty:,} of {len(candidates):,} captions are empty, and score 0."
     for name, texts in (("captions", candidates), ("references", references)):
         marked = [found[0] for text in texts if (found := _MARKERS.search(text))]
         if len(marked) > 0.05 * len(texts):

@@ -131,14 +131,19 @@ class Chair:
         }
 
 
+def _without_outline(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """The objects' outlines would take a gigabyte."""
+    return {name: value for name, value in pairs if name != "segmentation"}
+
+
 def _read_instances(
     paths: Sequence[files.PathLike], keys: list[str]
 ) -> tuple[set[str], dict[str, set[str]]]:
     """All the categories, and those in each of the images with these keys."""
-    categories, present, wanted = set[str](), {}, [name_of(key) for key in keys]
+    categories, present = set[str](), dict[str, set[str]]()
+    wanted = [name_of(key) for key in keys]
     for path in paths:
-        text = files.read_text(path)
-        document = files.parse_json(text, path, lambda item: item | {"segmentation": None})
+        document = files.parse_json(files.read_text(path), path, _without_outline)
         with reading(path, "Give a file in the layout of COCO's instances_val2014.json."):
             names = {category["id"]: category["name"] for category in document["categories"]}
             held = collections.defaultdict(set)

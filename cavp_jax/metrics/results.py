@@ -29,7 +29,7 @@ def read_results(
     if unknown := [name for name, key in zip(names, keys, strict=True) if not key]:
         raise UserError(
             f"{path}: {len(unknown):,} images have no references ({some(unknown)}). Check that "
-            "the two files belong together."
+            "the two files belong together. If only their folders differ, give --match-by name."
         )
     captions: dict[str, str] = {}
     for entry, key in zip(given, keys, strict=True):

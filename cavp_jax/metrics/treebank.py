@@ -5,11 +5,11 @@ same for the kinds of token that captions hold. Like that lexer, it takes the lo
 place. docs/scoring.md counts where the two differ.
 """
 
-import html
-import unicodedata
 from collections.abc import Iterator
 
 import regex
+
+from cavp_jax.data.text import plain
 
 _LETTER = r"[\p{L}\p{M}\u200c\u200d]"
 _ALNUM = r"[\p{L}\p{M}\p{Nd}\u200c\u200d]"
@@ -104,7 +104,6 @@ def _scan(text: str) -> Iterator[str]:
 
 def tokenize(caption: str) -> str:
     """The caption's tokens, with spaces between them."""
-    text = unicodedata.normalize("NFC", html.unescape(caption) if "&" in caption else caption)
-    tokens = _scan(" ".join(text.translate(_SPELLINGS).split()))
-    kept = (token for token in tokens if not _DROPPED.fullmatch(token))
+    tokens = _scan(" ".join(plain(caption).translate(_SPELLINGS).split()))
+    kept = (token for token in tokens if token.isalnum() or not _DROPPED.fullmatch(token))
     return " ".join(token.lower().translate(_BRACKETS) for token in kept)

@@ -14,7 +14,7 @@ Boxes = Float[np.ndarray, "regions 4"]
 Box = tuple[float, ...]  # x1, y1, x2, y2, as fractions of the photograph.
 Shading = dict[Box, float]  # A distribution over boxes.
 
-WHOLE = (0.0, 0.0, 1.0, 1.0)
+WHOLE: Box = (0.0, 0.0, 1.0, 1.0)
 # The paper's red and blue, in shades that colour-blind readers can tell apart.
 COLOURS = {"single": "#0072b2", "context": "#d55e00", "composition": "#009e73"}
 CHOICES = ("single", "composition", "whole image")  # The output head's, in its order.

@@ -63,6 +63,8 @@ ROWS: dict[str, list[Layer]] = {
     # Ours, on Flickr8k.
     "flickr8k_updown": [FLICKR8K, _UPDOWN],
     "flickr8k_updown_caag": [FLICKR8K, _UPDOWN, CAAG, _SMALL_CAAG],
+    "flickr8k_updown_caag_p": [FLICKR8K, _UPDOWN, CAAG, _SMALL_CAAG, {"caag.mix": 0.0}],
+    "flickr8k_cavp_last": [FLICKR8K, _LAST],
     "flickr8k_cavp": [FLICKR8K],
     "flickr8k_cavp_caag": [FLICKR8K, CAAG, _SMALL_CAAG],
     "flickr8k_flat": [FLICKR8K, _JOINED, {"data.max_words": 80}],
