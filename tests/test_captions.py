@@ -52,6 +52,10 @@ LAYOUTS = {
     "reviewed": table(["image", "comment", "text"], pairs=[(n, "ok", c) for n, c in PAIRS]),
     "no_header": table(PAIRS[0], pairs=PAIRS[1:]),
     "addresses": "".join(f"{c}\thttps://example.org/{n}?size=2\n" for n, c in PAIRS),
+    "tokens_resaved": table([], "\t", [(f"{n}#1", c) for n, c in PAIRS]),
+    "flickr30k_resaved": table(
+        ["image_name", " comment_number", " comment"], "|", [(n, " 0", f" {c}") for n, c in PAIRS]
+    ),
     "retyped": "".join(f"{n} {c}\n" for n, c in PAIRS),
     "numbered": table(["image", "Caption 1", "Caption 2"], pairs=ROWS),
     "repeated": table(["image", "caption", "caption"], pairs=ROWS),

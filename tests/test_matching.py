@@ -59,6 +59,13 @@ def test_numbered_files_beside_ids(layout, score, command):
     assert score(references, {f"{i + 1}.tif": sentence(i) for i in range(2, 9)})["CIDEr"] == TEN
 
 
+def test_names_with_leading_zeros_are_no_ids(score):
+    images = [
+        {"filename": f"{i + 1:03}.png", "imgid": i, "sentences": [sentence(i)]} for i in range(12)
+    ]
+    assert score({"images": images}, {f"{i + 1:03}": sentence(i) for i in range(9)})["CIDEr"] == TEN
+
+
 def test_features_in_folders_go_to_their_own_captions(command, tmp_path):
     names = [f"{folder}/{i:03}" for folder in ("a/x", "b/x", "y") for i in range(4)]
     random.Random(0).shuffle(names)

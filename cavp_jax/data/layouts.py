@@ -69,9 +69,10 @@ def _object(pairs: list[tuple[str, Any]]) -> Any:
         ((repeated, _),) = collections.Counter(name for name, _ in pairs).most_common(1)
         raise ValueError(f"an object has the key {repeated!r:.60} twice")
     raw, tokens = item.get("raw"), item.get("tokens")
-    if isinstance(tokens, list) and all(type(t) is str for t in tokens):
-        if isinstance(raw, str) and item.keys().isdisjoint(("image", "filename", "file_name")):
-            return Caption(raw, " ".join(tokens))
+    has_tokens = isinstance(tokens, list) and all(type(token) is str for token in tokens)
+    is_record = not item.keys().isdisjoint(("image", "filename", "file_name"))
+    if has_tokens and isinstance(raw, str) and not is_record:
+        return Caption(raw, " ".join(item["tokens"]))
     return item
 
 

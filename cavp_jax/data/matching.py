@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import logging
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from cavp_jax.data.captions import Entry
@@ -104,7 +105,8 @@ class Images:
 
     def _reading_of(self, names: Sequence[Name], where: object) -> str:
         keys = {kind: list(map(table.find, names)) for kind, table in self._tables.items()}
-        if keys["file"] == keys["id"]:
+        is_padded = any(re.fullmatch(r"0\d+", name.stem) for name in names)  # As no number is.
+        if keys["file"] == keys["id"] or (is_padded and all(keys["file"])):
             return "file"
         found = {kind: {i for i, key in enumerate(own) if key} for kind, own in keys.items()}
         for kind, other in (("file", "id"), ("id", "file")):

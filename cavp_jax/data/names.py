@@ -48,7 +48,10 @@ def name_of(text: str) -> Name:
     if is_address:
         text = urllib.parse.unquote(re.split(r"[?#]", text)[0])
     *folders, stem = _parts(text) or ("",)
-    suffix = ""
+    stem, suffix = (
+        re.sub(r"(?<=\.[A-Za-z]{3})#\d+$", "", stem),
+        "",
+    )  # Flickr numbers its captions so.
     if stem.lower().endswith(IMAGE_SUFFIXES):
         stem, suffix = stem[: stem.rindex(".")], stem[stem.rindex(".") :].lower()
     elif re.fullmatch(r"\d+\.0+", stem):

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 _PHOTO = "|".join(map(re.escape, IMAGE_SUFFIXES))
 # name.jpg#0<TAB>caption, and the same as people retype it.
-_NUMBERED_NAME = r"(\S[^\t]{0,1000}?)#\d+[\t ,]+"
+_NUMBERED_NAME = r"""([^\s"][^\t]{0,1000}?)#\d+[\t ,;]+"""
 _NAME_AND_SPACE = rf"([^\t,;|]{{1,1000}}?(?:{_PHOTO})) +(?![,;|\t ])"
 _TOKEN_LINE = re.compile(rf"\s*(?:{_NUMBERED_NAME}|{_NAME_AND_SPACE})([^\t]*+)\s*", re.IGNORECASE)
 _SEPARATORS = "\t|;,"
@@ -53,9 +53,15 @@ def _token_rows(text: str, path: object) -> Iterator[Row]:
     for number, line in lines(text):
         where = f"{path}, line {number}"
         if match := _TOKEN_LINE.fullmatch(line):
-            yield Row(where, {"image": match[1] or match[2], "caption": match[3]})
+            yield Row(where, {"image": match[1] or match[2], "caption": _unquoted(match[3])})
         else:
             yield Row(where, {}, "expected name.jpg#0<TAB>caption")
+
+
+def _unquoted(cell: str) -> str:
+    """A spreadsheet that saves a file with bare quotation marks again quotes those cells."""
+    quoted = re.fullmatch(r'\s*"((?:[^"]|"")*+)"\s*', cell)
+    return quoted[1].replace('""', '"').strip() if quoted else cell
 
 
 def _cells(text: str, separator: str, bare_quotes: bool) -> Iterator[Cells]:
@@ -69,7 +75,7 @@ def _cells(text: str, separator: str, bare_quotes: bool) -> Iterator[Cells]:
         )
         try:
             for cells in reader:
-                yield start + 1, cells
+                yield start + 1, [*map(_unquoted, cells)] if bare_quotes else cells
                 start = skipped + reader.line_num
         except csv.Error as error:
             yield start + 1, error
@@ -101,8 +107,8 @@ def table_rows(table: Iterable[Cells], place: str, hints: Hints) -> Iterator[Row
         if isinstance(cells, csv.Error):
             yield Row(where, {}, f"{cells}; check the row's quotation marks")
         elif len(cells) < needed or _filled(cells) > len(names):
-            problem = f"{len(cells)} fields do not fit the table's {len(names)}"
-            yield Row(where, {}, f"{problem}; a caption that holds the separator needs quotes")
+            advice = "; a caption that holds the separator needs quotes" * (len(cells) >= needed)
+            yield Row(where, {}, f"{len(cells)} fields do not fit the table's {len(names)}{advice}")
         elif fields.field_name(cells[0]) != names[0] or fields.unique_names(cells) != names:
             yield Row(where, dict(zip(names, cells, strict=False)))  # Not the header again.
 
