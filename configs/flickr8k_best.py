@@ -3,6 +3,7 @@
     cavp-jax train --config=flickr8k_best --download
 
 Cost: about 90 minutes on one slow CPU core. Expect a test CIDEr of about 72 (docs/results.md).
+flickr8k_siglip scores higher, on features that take far longer to extract.
 """
 
 from ml_collections import ConfigDict
@@ -31,7 +32,6 @@ def get_config() -> ConfigDict:
                 "warmup_steps": 200,
                 "label_smoothing": 0.1,
             },
-            "scst": {"epochs": 3, "learning_rate": 1.5e-4},
-            "decode.length_penalty": 1.0,
+            "scst": {"epochs": 3, "learning_rate": 1.5e-4, "sampler": "random"},
         },
     )

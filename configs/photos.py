@@ -1,4 +1,4 @@
-"""CAVP for a few hundred to a few thousand photographs of your own.
+"""CAVP from nothing, on photographs of your own through any backbone. See finetune.py first.
 
     cavp-jax prepare --captions captions.csv --images photos/ --out data/photos
     cavp-jax train --config=photos

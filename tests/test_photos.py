@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shutil
 import struct
 
@@ -154,6 +155,23 @@ def test_fine_tuning_extends_the_vocabulary_and_keeps_the_recipe(trained, album,
     assert new.features["source"] == old.features["source"] == Recipe.of("dinov2")._asdict()
     with pytest.raises(UserError, match="takes 17 from facebook/dinov2-small"):
         old.check_source({"source": Recipe.of("dinov2", grid=2)._asdict()}, "other")
+
+
+def test_fine_tuning_in_another_language_writes_that_language(trained, album, command, tmp_path):
+    text = (album / "captions.csv").read_text().replace("Un disque ", "一个")
+    for french, chinese in (("rouge", "红"), ("bleu", "蓝"), ("doré", "金")):
+        text = text.replace(f"{french}.", f"{chinese}色的圆。")
+    (tmp_path / "captions.csv").write_text(text)
+    words = "prepare", "--captions", tmp_path / "captions.csv", "--images", album / "photos"
+    assert "characters: 8," in command(*words, "--like", trained, "--out", tmp_path / "data")
+    train = "train", f"--config={trained}", "--workdir", tmp_path / "run"
+    more = "--config.data.max_characters=10", "--config.evaluation.metrics=Bleu"
+    assert "Scored on characters" in command(*train, *more, "--data", tmp_path / "data")
+    found = list(Captioner.load(tmp_path / "run").describe(album / "photos"))
+    colours = ["红蓝金"[int(re.findall(r"\d+", own.path)[-1]) % 3] for own in found]
+    right = [own.sentence == f"一个{c}色的圆。" for own, c in zip(found, colours, strict=True)]
+    assert np.mean(right) > 0.6
+    assert next(Captioner.load(trained).describe(found[0].path)).sentence.startswith("Un disque")
 
 
 def test_a_run_that_cannot_know_refuses_photographs(trained, album, command, tmp_path):

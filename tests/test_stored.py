@@ -48,6 +48,18 @@ def test_a_stored_run_writes_the_captions_that_it_wrote(stored):
             assert best == (text, pytest.approx(score, abs=1e-4))
 
 
+def test_a_stored_export_writes_what_its_run_wrote():
+    folder = STORED / "format3"
+    features, _, mask = run.Run(folder).dataset().split("test").read(np.arange(1))
+    image = Features("", "", features[0][mask[0]])
+    _, (found,) = next(Captioner.load(folder / "export").descriptions([image]))
+    text, score = json.loads((folder / "expected.json").read_text())["scst"][0]
+    assert (found.sentence, found.log_probability) == (
+        f"{text.capitalize()}.",
+        pytest.approx(score, abs=1e-4),
+    )
+
+
 def test_a_stored_run_resumes_on_its_stored_data(stored):
     before, step = logs.read_metrics(stored.folder), stored.last.numbers()[-1]
     bias = stored.last.latest().arrays["params"]["classifier"]["bias"]

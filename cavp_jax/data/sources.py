@@ -169,8 +169,8 @@ def prepare_command(source: Source, downloads: str, out: str) -> str:
     return shlex.join([*words, *["--paragraphs"] * source.paragraphs, "--out", out])
 
 
-def how_to_get(name: str, folder: str) -> str:
-    """What to say when a config's data is missing."""
+def how_to_get(name: str, folder: str, like: str = "") -> str:
+    """What to say when a config's data is missing. `like` is a run that it starts from."""
     out = shlex.quote(folder or "DATA")
     lines = [f"There is no prepared data{f' in {out}' if folder else ''}."]
     if name in SOURCES:
@@ -179,7 +179,8 @@ def how_to_get(name: str, folder: str) -> str:
             f"them; `cavp-jax download {name} --list` gives the files and the disk that they need."
         ]
     else:
-        lines += [f"- Run: cavp-jax prepare --captions CAPTIONS --images PHOTOS --out {out}"]
+        flags = f"--like {shlex.quote(like)} " * bool(like) + f"--out {out}"
+        lines += [f"- Run: cavp-jax prepare --captions CAPTIONS --images PHOTOS {flags}"]
     if name.startswith("coco"):
         lines += [
             "- For scores that compare with the papers', you need a copy of the bottom-up "

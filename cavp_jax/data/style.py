@@ -60,7 +60,9 @@ class Style:
     def write(self, caption: str) -> str:
         """`caption` has spaces between its tokens. A paragraph has a stop after each sentence."""
         sentences = regex.split(rf"\{FULL_STOP}(?: |$)", caption)
-        return unspaced(" ".join(self._sentence(text.split()) for text in sentences if text))
+        return unspaced(
+            " ".join(self._sentence(text.split()) for text in sentences if text.strip())
+        )
 
     def _sentence(self, tokens: list[str]) -> str:
         text = self.spellings.get(tokens[0], tokens[0])

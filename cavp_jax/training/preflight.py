@@ -37,7 +37,7 @@ def check_run(
     model = build_model(settings.model, settings.caag, classes=2)
     _check_folder(folder)
     _check_settings(settings, model)
-    facts = expected or _find_data(settings.data)
+    facts = expected or _find_data(settings.data, settings.init_from)
     begun = has_begun(folder)
     _check_data(settings, model, facts, begun)
     primary = build_model(settings.model, Caag(), classes=11)
@@ -113,9 +113,9 @@ def _check_plugins(settings: Settings) -> None:
         check_reward(settings.scst.reward)
 
 
-def _find_data(data: Data) -> DataFacts:
+def _find_data(data: Data, init_from: str) -> DataFacts:
     if lacks_data(data):
-        raise UserError(how_to_get(data.source, data.dir))
+        raise UserError(how_to_get(data.source, data.dir, init_from))
     if not data.dir:
         return DataFacts.of_scenes(data.scenes, data.scene_paragraphs)
     dataset = Dataset(data.dir)

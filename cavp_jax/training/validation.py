@@ -43,8 +43,11 @@ class Validator:
 
     def __call__(self, variables: PyTree) -> dict[str, float]:
         tokens = self._decoder(variables, self._split).tokens
-        shuffled = tokens[np.random.RandomState(0).permutation(len(tokens))]
-        scores = {"val_cider": self._score(tokens), "val_cider_shuffled": self._score(shuffled)}
+        scores = {"val_cider": self._score(tokens)}
+        if len(tokens) > 1:
+            order = np.random.RandomState(0).permutation(len(tokens))
+            others = np.roll(order, 1)[order.argsort()]  # No image keeps its own caption.
+            scores["val_cider_shuffled"] = self._score(tokens[others])
         if self._primary:
             alone = self._score(self._primary(variables, self._split).tokens)
             scores["val_cider_primary"] = alone
