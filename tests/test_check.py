@@ -53,9 +53,9 @@ def test_a_table_counts_a_shared_phase_once(scenes, command, monkeypatch):
         lambda _, name: timed.append(name) or rehearsal.Cost(1, 1, 1),
     )
     printed = command("check", "--config=flickr8k_table:all", "--data", scenes.folder)
-    assert f"4 runs, {2 * 7 * 3 + 4 * 2 * 3} steps" in printed
-    assert printed.count("shared") == 2
-    assert (timed.count("xe"), timed.count("scst")) == (2, 4)
+    assert f"6 runs, {3 * 7 * 3 + 6 * 2 * 3} steps" in printed
+    assert printed.count("shared") == 3
+    assert (timed.count("xe"), timed.count("scst")) == (3, 6)
 
 
 @pytest.mark.parametrize("name", ["check", "train"])

@@ -124,9 +124,8 @@ def test_a_beams_score_is_its_captions_likelihood(name):
         np.array(log_probs(captions)).reshape(5, 3, -1), tokens[..., None], -1
     )
     assert mask.sum() > 9
-    np.testing.assert_allclose(
-        (chosen[..., 0] * mask).sum(0) / mask.sum(0) ** 2, scores[:, 0], atol=1e-5
-    )
+    penalty = 1 if model.writes_paragraphs else mask.sum(0) ** 2  # Its sentences' are added up.
+    np.testing.assert_allclose((chosen[..., 0] * mask).sum(0) / penalty, scores[:, 0], atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -146,10 +146,11 @@ def test_other_widths_import_and_train_further(checkpoint, command, scenes, tmp_
         "--config.xe.learning_rate=0",
     )
     old, new = (Captioner.load(tmp_path / name) for name in ("run", "more"))
-    assert new.run.vocabulary.words[:4] == old.run.vocabulary.words[:4]
-    assert "horse" in new.run.vocabulary.words
+    # It knew few of the scenes' words, so it keeps only those that they have.
+    assert {"horse", "café"} & set(new.run.vocabulary.words) == {"horse"}
+    places = new.run.vocabulary.encode(["<end>", "a", "dog", "UNK"])
     before, after = (c.variables["params"]["classifier"]["kernel"] for c in (old, new))
-    np.testing.assert_array_equal(after[:, [0, 1, 2, 3, -1]], before)
+    np.testing.assert_array_equal(after[:, places], before[:, [0, 1, 3, 4]])
 
 
 @pytest.mark.parametrize(

@@ -246,6 +246,6 @@ def test_a_table_with_seeds_is_not_sure_of_what_one_seed_shows(
     command(*words)
     assert "+5.0 to +5.0" in command(*compare)
     assert "only one seed" in command(*compare)
-    assert command(*words, "--seeds", "1", "2").count("yours, 3 seeds") == 4
+    assert command(*words, "--seeds", "1", "2").count("yours, 3 seeds") == 6
     welch = stats.ttest_ind([66, 60, 63], [61, 63, 60], equal_var=False).confidence_interval()
     assert f"{welch.low:+.1f} to {welch.high:+.1f}" in command(*compare)

@@ -80,7 +80,7 @@ def _language(settings: Settings, dataset: Dataset) -> tuple[Vocabulary, Style]:
         source.dataset(dataset.folder)
         inherited = source if _share_known(dataset, source) >= _SAME_LANGUAGE else None
         if not inherited:
-            log.info(f"{source.name} knows few of these words, so the vocabulary starts afresh.")
+            log.info(f"{source.name} knows few of these words, so its other words are dropped.")
     if not words and not inherited:
         raise UserError(f"No word occurs {data.min_count} times. Lower config.data.min_count.")
     if dataset.manifest["paragraphs"] and not model_class(settings.model.name).writes_paragraphs:

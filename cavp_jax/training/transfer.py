@@ -55,7 +55,7 @@ def take_over(run: Run, fresh: PyTree, source: Run, which: str | None = None) ->
     """`fresh`, with the source's weights and statistics wherever it has them.
 
     New words keep their fresh weights, with the source's lowest bias so that they start out rare.
-    In another language, all that belongs to a word is fresh.
+    A run in another language has dropped the source's other words, and keeps its fresh biases.
     A primary network's weights fit inside CAAG, and the other way round.
     """
     new, old = flatten_dict(fresh), flatten_dict(source.variables(which))
@@ -66,10 +66,13 @@ def take_over(run: Run, fresh: PyTree, source: Run, which: str | None = None) ->
         old = {(path[0], "primary", *path[1:]): value for path, value in old.items()}
 
     axes = _vocabulary_axes(run, new)
+    shared = [word for word in source.vocabulary.words if word in run.vocabulary.index]
+    places, former_places = (np.array(own.vocabulary.encode(shared)) for own in (run, source))
     if not _keeps_the_words(run, source):
-        old = {path: value for path, value in old.items() if not any(axes.get(path, ()))}
-    places = np.array(run.vocabulary.encode(source.vocabulary.words))
+        old = {path: value for path, value in old.items() if axes.get(path) != [True]}
     for path, value in old.items():
+        for axis in np.flatnonzero(axes.get(path, ())):
+            value = value.take(former_places, axis)
         index = tuple(places if grows else slice(None) for grows in axes.get(path, ()))
         if path not in new or new[path][index].shape != value.shape:
             raise UserError(
