@@ -31,9 +31,14 @@ def precision(wanted: str = "auto") -> str:
     if wanted != "auto":
         return wanted
     device = jax.local_devices()[0]
-    # NVIDIA's cards have it from compute capability 8 on. Colab's T4 is 7.5.
-    older_card = str(getattr(device, "compute_capability", "")).startswith(("5.", "6.", "7."))
-    return "float32" if device.platform == "cpu" or older_card else "bfloat16"
+    if device.platform == "cpu":
+        return "float32"
+    return accelerator_precision(str(getattr(device, "compute_capability", "")))
+
+
+def accelerator_precision(compute_capability: str) -> str:
+    """NVIDIA's cards have bfloat16 from compute capability 8 on. Colab's T4 is 7.5."""
+    return "float32" if compute_capability.startswith(("5.", "6.", "7.")) else "bfloat16"
 
 
 def describe() -> str:
@@ -73,19 +78,6 @@ def memory_limit() -> int:
     return statistics.get("bytes_limit", machine // jax.local_device_count())
 
 
-class Program(NamedTuple):
-    """A function from `parallel`, with arguments or their shapes."""
-
-    function: Any
-    arguments: tuple
-
-    def memory_needed(self) -> int:
-        """Compiles it. The bytes on one device: its arguments, results and buffers."""
-        use = self.function.lower(*self.arguments).compile().memory_analysis()
-        held = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
-        return held + use.temp_size_in_bytes
-
-
 def is_out_of_memory(error: BaseException) -> bool:
     exhausted = isinstance(error, jax.errors.JaxRuntimeError) and "RESOURCE_EXHAUSTED" in str(error)
     return exhausted or isinstance(error, MemoryError)
@@ -95,16 +87,50 @@ def shard(accumulate: int = 1) -> Shard:
     return Shard(jax.process_index(), jax.process_count(), jax.local_device_count() * accumulate)
 
 
-def parallel(function: Callable, donate_first: bool = False) -> Callable:
-    donated = (0,) if donate_first else ()
-    mapped = jax.pmap(function, DEVICE_AXIS, donate_argnums=donated)
-    if jax.process_count() > 1:
-        return mapped
-    # `pmap` keeps what it compiles for ever, and a sweep would run out of memory mappings. Under a
-    # `jit`, the program is freed with the function. Both must be told of the donation.
-    return jax.jit(
-        mapped, donate_argnums=donated, in_shardings=sharding(), out_shardings=sharding()
-    )
+class Parallel:
+    """A function of one device's share of its arguments, run on all devices by `pmap`."""
+
+    def __init__(self, function: Callable, donate_first: bool = False) -> None:
+        self._function, self._donated = function, (0,) if donate_first else ()
+        self.mapped: Any = jax.pmap(function, DEVICE_AXIS, donate_argnums=self._donated)
+        if jax.process_count() == 1:
+            # `pmap` keeps what it compiles for ever, and a sweep would run out of memory mappings.
+            # Under a `jit`, the program is freed with the function. Both must know of the donation.
+            layout: dict[str, Any] = {"in_shardings": sharding(), "out_shardings": sharding()}
+            self.mapped = jax.jit(self.mapped, donate_argnums=self._donated, **layout)
+
+    def __call__(self, *arguments: PyTree) -> PyTree:
+        return self.mapped(*arguments)
+
+    def lower_for(self, device: Any, *arguments: PyTree) -> jax.stages.Lowered:
+        """One device's share, for a device that this machine need not have."""
+        mesh = jax.sharding.Mesh(np.array([device]), (DEVICE_AXIS,))
+        whole = jax.NamedSharding(mesh, jax.P())
+        shares = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype, sharding=whole), arguments
+        )
+        alone = jax.shard_map(
+            self._function, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False
+        )
+        return jax.jit(alone, donate_argnums=self._donated).lower(*shares)
+
+
+class Program(NamedTuple):
+    """A function with its arguments, or with their shapes."""
+
+    function: Parallel
+    arguments: tuple
+
+    def memory_needed(self) -> int:
+        """Compiles it."""
+        return memory_of(self.function.mapped.lower(*self.arguments).compile())
+
+
+def memory_of(program: jax.stages.Compiled) -> int:
+    """The bytes on one device: its arguments, results and buffers."""
+    use: Any = program.memory_analysis()
+    held = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
+    return held + use.temp_size_in_bytes
 
 
 @functools.cache

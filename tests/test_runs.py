@@ -467,6 +467,6 @@ def test_a_sweep_trains_each_combination_once_and_a_new_seed_compiles_nothing(
         for phase in made.values():
             state = devices.replicate(phase.optimizer.start(run.variables()))
             function, arguments = phase.programs(state, phase.load(0), Controls())[0]
-            yield function.lower(*arguments).as_text()
+            yield function.mapped.lower(*arguments).as_text()
 
     assert [*programs(Run(tmp_path / names[0]))] == [*programs(Run(tmp_path / names[1]))]

@@ -434,5 +434,5 @@ def test_the_steps_and_beam_search_lower_for_accelerators(platform, scenes, monk
 
 def test_a_parallel_program_reuses_the_memory_of_its_first_argument():
     first, second = devices.replicate((np.ones(8), np.ones(8)))
-    devices.parallel(jnp.add, donate_first=True)(first, second)
+    devices.Parallel(jnp.add, donate_first=True)(first, second)
     assert (first.is_deleted(), second.is_deleted()) == (True, False)

@@ -3,12 +3,13 @@
 import logging
 import pathlib
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from cavp_jax import devices, files
 from cavp_jax.checking import machine
 from cavp_jax.checking.rehearsal import Rehearsal
+from cavp_jax.checking.targets import Target
 from cavp_jax.data.facts import DataFacts
 from cavp_jax.errors import UserError
 from cavp_jax.models.build import count_parameters, variable_shapes
@@ -20,8 +21,16 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def check(plan: Plan | None, workdir: str, after_each_run: Callable[[], None]) -> dict[str, Any]:
-    """The whole report. Training can go ahead if its `problems` are empty."""
+def check(
+    plan: Plan | None,
+    workdir: str,
+    after_each_run: Callable[[], None],
+    target: Target | None = None,
+) -> dict[str, Any]:
+    """The whole report. Training can go ahead if its `problems` are empty.
+
+    With a target, the memory is that device's, and all times are None.
+    """
     problem = machine.checkpoint_problem(workdir)
     report: dict[str, Any] = {
         "machine": machine.survey(),
@@ -34,13 +43,25 @@ def check(plan: Plan | None, workdir: str, after_each_run: Callable[[], None]) -
         "warnings": [warning] if (warning := devices.unused_accelerator()) else [],
         "problems": [problem] if problem else [],
     }
+    if target:
+        report["target"] = {"device": target.title, "memory_bytes": target.memory_limit()}
     if plan:
-        _add_runs(report, plan, after_each_run)
+        _add_runs(report, plan, after_each_run, _Forecaster(target))
     return report
 
 
-def _add_runs(report: dict[str, Any], plan: Plan, after_each_run: Callable[[], None]) -> None:
-    verdict, forecaster, downloads = plan.verdict(), _Forecaster(), {}
+def _total(parts: Iterable[dict[str, Any]], name: str) -> Any:
+    values = [part[name] for part in parts]
+    return None if None in values else sum(values)
+
+
+def _add_runs(
+    report: dict[str, Any],
+    plan: Plan,
+    after_each_run: Callable[[], None],
+    forecaster: "_Forecaster",
+) -> None:
+    verdict, downloads = plan.verdict(), {}
     for job in plan.jobs:
         if job.name not in verdict.ready:
             continue
@@ -62,7 +83,7 @@ def _add_runs(report: dict[str, Any], plan: Plan, after_each_run: Callable[[], N
             )
     report["problems"] += reasons(verdict.blocked)
     report["total"] = {
-        name: sum(run[name] for run in report["runs"]) for name in ("steps", "hours", "disk_bytes")
+        name: _total(report["runs"], name) for name in ("steps", "hours", "disk_bytes")
     }
     report["total"] |= {"runs": len(report["runs"]), "download_bytes": sum(downloads.values())}
     for folder in downloads:
@@ -78,14 +99,15 @@ def _add_runs(report: dict[str, Any], plan: Plan, after_each_run: Callable[[], N
 class _Forecaster:
     """A table's rows have much in common. It measures each thing once."""
 
-    def __init__(self) -> None:
+    def __init__(self, target: Target | None) -> None:
+        self._target = target
         self._measured: dict[str, Any] = {}
         self._shared_phases: set[str] = set()
 
     def run(self, job: Job, facts: DataFacts) -> dict[str, Any]:
         config = job.config
         with tempfile.TemporaryDirectory() as folder:
-            rehearsal = Rehearsal(job.settings, facts, pathlib.Path(folder, "data"))
+            rehearsal = Rehearsal(job.settings, facts, pathlib.Path(folder, "data"), self._target)
             phases = {name: self._phase(job, rehearsal, name) for name in job.settings.phases}
         parameters = count_parameters(variable_shapes(rehearsal.model, facts.width))
         # A state is the weights, Adam's two moments and any average. A run keeps two, and writes a
@@ -96,10 +118,10 @@ class _Forecaster:
         return {
             "name": job.name,
             "parameters": parameters,
-            "precision": devices.precision(config.runtime.precision),
+            "precision": rehearsal.precision,
             "phases": phases,
-            "steps": sum(phase["steps"] for phase in phases.values()),
-            "hours": sum(phase["hours"] for phase in phases.values()),
+            "steps": _total(phases.values(), "steps"),
+            "hours": _total(phases.values(), "hours"),
             "memory_bytes": max(phase["memory_bytes"] for phase in phases.values()),
             "accumulate": max(phase["accumulate"] for phase in phases.values()),
             "disk_bytes": 4 * parameters * copies,
@@ -108,8 +130,8 @@ class _Forecaster:
     def _phase(self, job: Job, rehearsal: Rehearsal, name: str) -> dict[str, Any]:
         config, validated = job.config, rehearsal.facts.images.get("val", 0)
         cost = self._once(job, rehearsal, name, lambda: rehearsal.phase_cost(name))
-        steps, seconds = rehearsal.steps(name), rehearsal.steps(name) * cost.seconds
-        if validated and "val" not in config.data.train_splits:
+        steps, seconds = rehearsal.steps(name), rehearsal.steps(name) * (cost.seconds or 0)
+        if not self._target and validated and "val" not in config.data.train_splits:
             for_one = self._once(job, rehearsal, "validation", rehearsal.validation_seconds)
             seconds += config[name].epochs * validated * for_one
         if name == "xe" and config.xe.shared:
@@ -120,7 +142,7 @@ class _Forecaster:
         return {
             "steps": steps,
             "step_seconds": cost.seconds,
-            "hours": seconds / 3600,
+            "hours": None if self._target else seconds / 3600,
             "memory_bytes": cost.memory_bytes,
             "accumulate": cost.accumulate,
         }
@@ -128,6 +150,6 @@ class _Forecaster:
     def _once(self, job: Job, rehearsal: Rehearsal, work: str, measure: Callable[[], T]) -> T:
         signature = rehearsal.signature(work)
         if signature not in self._measured:
-            log.info("%s: compiling and timing %s", job.name, work)
+            log.info("%s: measuring %s", job.name, work)
             self._measured[signature] = measure()
         return self._measured[signature]

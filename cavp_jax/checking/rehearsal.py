@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from cavp_jax import devices
+from cavp_jax.checking.targets import Target
 from cavp_jax.data.batches import prefetch
 from cavp_jax.data.captions import Caption, Entry
 from cavp_jax.data.codec import Codec
@@ -38,7 +39,7 @@ _USABLE = 0.9  # Of a device's memory. The rest is for batches on their way, and
 
 
 class Cost(NamedTuple):
-    seconds: float  # Of a step.
+    seconds: float | None  # Of a step. None for a device that is not here.
     memory_bytes: int  # On one device, with the config's own `runtime.accumulate`.
     accumulate: int  # The least found that fits; `seconds` is timed with it.
 
@@ -77,8 +78,15 @@ def _seconds(work: Callable[[int], None]) -> float:
 class Rehearsal:
     """One config, with untrained weights. They write captions of full length, so it errs high."""
 
-    def __init__(self, settings: Settings, facts: DataFacts, folder: pathlib.Path) -> None:
-        self.settings, self.facts, self._folder = settings, facts, folder
+    def __init__(
+        self,
+        settings: Settings,
+        facts: DataFacts,
+        folder: pathlib.Path,
+        target: Target | None = None,
+    ) -> None:
+        self.settings, self.facts, self._folder, self.target = settings, facts, folder, target
+        self.precision = (target or devices).precision(settings.runtime.precision)
         self.vocabulary = Vocabulary.of(f"w{word}" for word in range(facts.words))
         self.model = build_model(settings.model, settings.caag, len(self.vocabulary))
         self.training_images = sum(facts.images[split] for split in settings.data.train_splits)
@@ -109,20 +117,22 @@ class Rehearsal:
         return phase.epochs * math.ceil(self.training_images / phase.batch_size)
 
     def phase_cost(self, name: str) -> Cost:
-        """Splits the batch further until the step fits, and then times it."""
+        """Splits the batch further until the step fits, and then times it, if the device is here."""
         accumulate, first_need = self.settings.runtime.accumulate, 0
         most = math.ceil(self.settings.phases[name].batch_size / jax.device_count())
+        memory_needed = self.target.memory_needed if self.target else devices.Program.memory_needed
+        room = _USABLE * (self.target or devices).memory_limit()
         while True:
-            phase = self._phase(name, accumulate)
+            phase = self.phase(name, accumulate)
             # Most epochs have scheduled sampling, if any has. With no rate, the weights stay put.
             controls = Controls(0.0, phase.sampling(phase.settings.epochs - 1))
             try:
                 state = devices.replicate(phase.optimizer.start(self.variables))
-                programs = phase.programs(state, phase.load(0), controls)
-                need = max(program.memory_needed() for program in programs)
+                need = max(map(memory_needed, phase.programs(state, phase.load(0), controls)))
                 first_need = first_need or need
-                if need <= _USABLE * devices.memory_limit():
-                    return Cost(_time_steps(phase, state, controls), first_need, accumulate)
+                if need <= room:
+                    seconds = None if self.target else _time_steps(phase, state, controls)
+                    return Cost(seconds, first_need, accumulate)
             except (MemoryError, jax.errors.JaxRuntimeError) as error:
                 if not devices.is_out_of_memory(error):
                     raise
@@ -145,8 +155,10 @@ class Rehearsal:
 
         return _seconds(decode) / len(split)
 
-    def _phase(self, name: str, accumulate: int) -> Phase:
-        runtime = dataclasses.replace(self.settings.runtime, accumulate=accumulate)
+    def phase(self, name: str, accumulate: int) -> Phase:
+        runtime = dataclasses.replace(
+            self.settings.runtime, accumulate=accumulate, precision=self.precision
+        )
         settings = dataclasses.replace(self.settings, runtime=runtime)
         return make_phases(self.model, *self.data, settings)[name]
 

@@ -14,17 +14,24 @@ from cavp_jax.errors import UserError
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     request.add_arguments(parser, required=False)
+    parser.add_argument(
+        "--target",
+        metavar="NAME",
+        help="give the memory on a device that is not here, such as t4, h100 or tpu-v5e",
+    )
     common.add_json(parser)
 
 
 def run(options: argparse.Namespace) -> None:
     from cavp_jax.checking.forecast import check
+    from cavp_jax.checking.targets import find_target
 
-    if not options.config and (options.overrides or options.data):
-        raise UserError("--data and --config.a.b=value need a --config.")
+    if not options.config and (options.overrides or options.data or options.target):
+        raise UserError("--data, --target and --config.a.b=value need a --config.")
+    target = find_target(options.target) if options.target else None
     plan = request.make_plan(options, download=True) if options.config else None
     workdir = plan.folder if plan else options.workdir or "runs"
-    report = check(plan, workdir, after_each_run=process.forget_programs)
+    report = check(plan, workdir, process.forget_programs, target)
     if options.json:
         common.print_json(report)
     else:
@@ -46,6 +53,8 @@ def _machine_lines(report: dict[str, Any]) -> Iterator[str]:
     yield f"Devices     {machine['devices']}, {readable_size(machine['device_memory_bytes'])} each"
     yield f"Java        {machine['java'] or 'not installed, so there will be no METEOR'}"
     yield f"Run folder  {workdir['path']} {takes}{free}"
+    if target := report.get("target"):
+        yield f"Target      {target['device']}; JAX gets {readable_size(target['memory_bytes'])}"
 
 
 def _run_lines(report: dict[str, Any]) -> Iterator[str]:
@@ -57,17 +66,19 @@ def _run_lines(report: dict[str, Any]) -> Iterator[str]:
     for run in report["runs"]:
         for name, phase in run["phases"].items():
             steps = f"{phase['steps']:,}" if phase["steps"] else "shared"
-            pace, memory = 1000 * phase["step_seconds"], readable_size(phase["memory_bytes"])
-            cells.append(
-                [run["name"], name, steps, f"{pace:,.0f}", memory, f"{phase['hours']:,.2f}"]
-            )
+            pace = hours = "-"
+            if phase["hours"] is not None:
+                pace, hours = f"{1000 * phase['step_seconds']:,.0f}", f"{phase['hours']:,.2f}"
+            memory = readable_size(phase["memory_bytes"])
+            cells.append([run["name"], name, steps, pace, memory, hours])
     total = report["total"]
     yield ""
     yield common.aligned(cells)
     runs = f"{total['runs']} run{'s' * (total['runs'] > 1)}"
+    time = "" if total["hours"] is None else f"about {total['hours']:,.2f} hours, "
     yield (
-        f"\nIn all: {runs}, {total['steps']:,} steps, about "
-        f"{total['hours']:,.2f} hours, and {readable_size(total['disk_bytes'])} for checkpoints."
+        f"\nIn all: {runs}, {total['steps']:,} steps, {time}"
+        f"and {readable_size(total['disk_bytes'])} for checkpoints."
     )
     if total["download_bytes"]:
         yield (

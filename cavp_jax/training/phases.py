@@ -98,9 +98,9 @@ class CrossEntropy(Phase):
     def __init__(self, setup: Setup, settings: CrossEntropyPhase) -> None:
         super().__init__(setup, settings, rows=settings.captions)
         self.steps = CrossEntropySteps(*self._shared, settings)
-        self.plain = devices.parallel(self.steps.update, donate_first=True)
+        self.plain = devices.Parallel(self.steps.update, donate_first=True)
         scheduled = functools.partial(self.steps.update, scheduled=True)
-        self.scheduled = devices.parallel(scheduled, donate_first=True)
+        self.scheduled = devices.Parallel(scheduled, donate_first=True)
 
     def sampling(self, epoch: int) -> float:
         xe = self.settings
@@ -133,9 +133,9 @@ class SelfCritical(Phase):
         split, codec = setup.split, setup.codec
         decoder = Decoder(codec.limits.words, sentences=max(codec.limits.sentences, 1))
         self.steps = SelfCriticalSteps(*self._shared, settings, decoder)
-        self.sample = devices.parallel(self.steps.sample)
-        self.greedy = devices.parallel(self.steps.greedy)
-        self.update = devices.parallel(self.steps.update, donate_first=True)
+        self.sample = devices.Parallel(self.steps.sample)
+        self.greedy = devices.Parallel(self.steps.greedy)
+        self.update = devices.Parallel(self.steps.update, donate_first=True)
         self.rewards = {}
         for level in self.steps.levels:
             documents = split.corpus.by_image() if level == WHOLE else split.corpus.by_sentence()
