@@ -19,7 +19,7 @@ from helpers import (
 from cavp_jax.config import make_config
 from cavp_jax.decoding.generate import Decoder, Sampling, force, steps_first, write
 from cavp_jax.decoding.paragraph import Captions
-from cavp_jax.models import fast, seeds
+from cavp_jax.models import fast, layers, seeds
 from cavp_jax.models.bound import bind
 from cavp_jax.models.build import count_parameters, variable_shapes
 from cavp_jax.models.layers import Linear
@@ -195,9 +195,12 @@ def test_teacher_forcing_replays_a_rollouts_dropout(name):
     assert other_masks != pytest.approx(sampled, rel=1e-3)
 
 
-@pytest.mark.parametrize(
-    "name", ["cavp_caag", pytest.param("hierarchical", marks=pytest.mark.slow)]
-)
+SLOWER = [
+    pytest.param(name, marks=pytest.mark.slow) for name in ("last", "hierarchical", "literal")
+]
+
+
+@pytest.mark.parametrize("name", ["cavp_caag", *SLOWER])
 def test_the_fast_path_gives_the_plain_gradient(name, monkeypatch):
     (model, variables), regions = tiny(name), random_regions()
 
@@ -221,6 +224,26 @@ def use_the_plain_path(monkeypatch):
 
     monkeypatch.setattr(fast, "product", lambda x, kernel, *hints: x @ kernel)
     monkeypatch.setattr(fast, "scan", scan)
+    monkeypatch.setattr(layers, "additive_scores", plain_additive_scores)
+
+
+def plain_additive_scores(keys, query, w):
+    return jnp.tanh(query[..., None, :] + keys) @ w
+
+
+@pytest.mark.parametrize(
+    ("key_rows", "query_rows"), [((2, 1), (2, 3)), ((2, 3), (2, 3)), ((), (3,)), ((2, 3), (2, 1))]
+)
+@jax.numpy_rank_promotion("allow")
+def test_additive_scores_have_the_plain_gradient_however_they_broadcast(key_rows, query_rows):
+    random = np.random.default_rng(0)
+    arrays = [random.normal(size=shape) for shape in ((*key_rows, 4, 5), (*query_rows, 5), 5)]
+
+    def gradient(scores):
+        return jax.jit(jax.grad(lambda given: jnp.sin(scores(*given)).sum()))(arrays)
+
+    quick, plain = gradient(layers.additive_scores), gradient(plain_additive_scores)
+    assert_trees_close(quick, plain, atol=1e-5, rtol=1e-5)
 
 
 class Wide(Model):

@@ -32,7 +32,7 @@ def first_state(
     policy: VisualPolicy, history: History, first: Float[Array, "images #rows hidden"]
 ) -> State:
     """All LSTMs at zero. `first` will be the history's first entry."""
-    images, rows, _, hidden = history.values.shape
+    images, rows, _, hidden = history.values.entries.shape
     language = LSTMState.zeros(images, rows, hidden)
     first = jnp.broadcast_to(first, language.h.shape)
     return State(policy.initial_lstms((images, rows)), language, history, first)
@@ -111,7 +111,7 @@ class CAVP(CAVPBase):
     ) -> tuple[State, Array, Weights]:
         visual = self.policy.observe(memory, state.visual, state.language.h, inputs)
         history = self.policy.remember(state.history, state.v, position)
-        v, weights = self.policy(memory, visual, history, position)
+        v, weights, history = self.policy(memory, visual, history, position)
         language = self.language(state.language, v, visual["single"].h)  # Eq. 18
         output = dropout(language.h, self.dropout, seed, "output")
         return State(visual, language, history, v), output, weights

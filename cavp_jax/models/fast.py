@@ -12,6 +12,9 @@ changes the value or the gradient of a row that matters:
 
 The last two need to know about the loop around a layer. That travels with the weights, as a Flax
 variable collection of `HINTS`, and only a layer that was built with `per_row=True` reads it.
+
+`scan` also stores little for its backward pass: the results of products, and what is marked with
+`keep`. The rest is cheaper to compute again than to write to memory and read back.
 """
 
 import functools
@@ -24,16 +27,24 @@ import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, PyTree
+
+from cavp_jax.models import journal
 
 State = TypeVar("State")
 Result = TypeVar("Result")
 Rows = Float[Array, "rows width"]
 Live = Bool[Array, " rows"] | None
 Tap = tuple[Array, Array]
+Bias = Float[Array, " width"] | None
 
 HINTS = "fast_hints"
 _CALLS = "fast_calls"  # The collection in which `scan` learns which products a step makes.
+_KEPT = "fast_kept"
+_WORTH_STORING = jax.checkpoint_policies.save_from_both_policies(
+    jax.checkpoint_policies.save_only_these_names(_KEPT), jax.checkpoint_policies.dots_saveable
+)
 
 # Below this many multiply-adds, gathering the live rows costs more than it saves.
 _WORTH_SKIPPING = 10**8
@@ -60,19 +71,29 @@ def product(
             )
         live = jnp.repeat(live.ravel(), len(rows) // live.size)
     y = _product(rows, kernel if tap is None else lax.stop_gradient(kernel), live, tap)
-    return y.reshape(*x.shape[:-1], kernel.shape[1])
+    return keep(y).reshape(*x.shape[:-1], kernel.shape[1])
 
 
-def hinted_product(layer: nn.Module, x: Array, kernel: Array) -> Array:
-    """`product`, with whatever the caller has put among the layer's variables."""
+def keep(x: Array) -> Array:
+    """Marks a result as dearer to compute again than to store for `scan`'s backward pass."""
+    return checkpoint_name(x, _KEPT)
+
+
+def add_bias(y: Float[Array, "*rows b"], bias: Bias) -> Float[Array, "*rows b"]:
+    return y if bias is None else y + jnp.broadcast_to(bias, y.shape)
+
+
+def hinted_affine(layer: nn.Module, x: Array, kernel: Array, bias: Bias) -> Array:
+    """`product` plus the bias, with whatever the caller has put among the layer's variables."""
     if not layer.has_variable(HINTS, "live"):
-        return product(x, kernel)
-    layer.sow(_CALLS, "inputs", x)  # It does nothing, except in `scan`'s survey.
+        return add_bias(product(x, kernel), bias)
+    layer.sow(_CALLS, "inputs", (x, bias))  # It does nothing, except in `scan`'s survey.
     tap = None
     if taps := layer.get_variable(HINTS, "taps", ()):  # One for each call that is still to come.
         tap = taps[0]
         layer.put_variable(HINTS, "taps", taps[1:])
-    return product(x, kernel, layer.get_variable(HINTS, "live"), tap)
+        bias = lax.stop_gradient(bias)
+    return add_bias(product(x, kernel, layer.get_variable(HINTS, "live"), tap), bias)
 
 
 def with_hints(
@@ -106,7 +127,8 @@ def scan(
 
     Every per-row product in `step` gets a *tap*: a pair of dummy per-step inputs. The backward pass
     hands the product's input x and its cotangent dy to the tap as if they were the tap's gradient.
-    The scan stacks them over time, and `_taps` turns the stacks into the kernel's gradient Xᵀ dY.
+    The scan stacks them over time, and `_taps` turns the stacks into the kernel's gradient Xᵀ dY,
+    and the bias's.
     """
     unbound, variables = module.unbind()
 
@@ -122,20 +144,14 @@ def scan(
 
     weights, taps = flatten_dict(variables.get("params", {})), dict[tuple, list[Tap]]()
     for (*layer, _), calls in flatten_dict(jax.eval_shape(survey)).items():
-        for x in calls:
+        for x, added in calls:
             rows = math.prod(x.shape[:-1])
             live_rows = jnp.repeat(live, rows // live[0].size)
-            tap = _taps((len(live), rows), weights[(*layer, "kernel")], live_rows)
+            bias = None if added is None else weights[(*layer, "bias")]
+            tap = _taps((len(live), rows), weights[(*layer, "kernel")], bias, live_rows)
             taps.setdefault(tuple(layer), []).append(tap)
-    return lax.scan(body, state, (inputs, live, taps))
-
-
-@functools.partial(jax.checkpoint, prevent_cse=False)
-def additive_scores(
-    query: Float[Array, "*rows a"], keys: Float[Array, "*#rows items a"], w: Float[Array, " a"]
-) -> Float[Array, "*rows items"]:
-    """wᵀ tanh(query + key). The tanh is the largest array of a step: recompute, never store it."""
-    return jnp.tanh(query[..., None, :] + keys) @ w
+    repeated = jax.checkpoint(body, prevent_cse=False, policy=_WORTH_STORING)
+    return journal.scan(repeated, state, (inputs, live, taps))
 
 
 def _dot(a: Array, b: Array, axes: tuple[int, int]) -> Array:
@@ -206,18 +222,22 @@ _product.defvjp(_product_forward, _product_backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _taps(shape: tuple[int, int], kernel: Array, live: Live) -> Tap:
+def _taps(shape: tuple[int, int], kernel: Array, bias: Bias, live: Live) -> Tap:
     x, y = (jnp.zeros((*shape, width), kernel.dtype) for width in kernel.shape)
     return x, y
 
 
-def _taps_forward(shape: tuple[int, int], kernel: Array, live: Live) -> tuple[Tap, Live]:
-    return _taps(shape, kernel, live), live
+def _taps_forward(
+    shape: tuple[int, int], kernel: Array, bias: Bias, live: Live
+) -> tuple[Tap, tuple]:
+    return _taps(shape, kernel, bias, live), (bias, live)
 
 
-def _taps_backward(shape: tuple[int, int], live: Live, stacks: Tap) -> tuple[Array, None]:
+def _taps_backward(shape: tuple[int, int], saved: tuple, stacks: Tap) -> tuple[Array, Bias, None]:
+    bias, live = saved
     x, dy = (stack.reshape(math.prod(shape), -1) for stack in stacks)
-    return _kernel_gradient(x, dy, live), None
+    of_bias = None if bias is None else dy.sum(0, dtype=bias.dtype)
+    return _kernel_gradient(x, dy, live), of_bias, None
 
 
 _taps.defvjp(_taps_forward, _taps_backward)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from cavp_jax.models import cavp, visual_policy
+from cavp_jax.models.journal import Journal
 from cavp_jax.models.layers import LSTM, Linear, share
 from cavp_jax.models.protocol import Position, Regions, Weights, Words
 from cavp_jax.models.seeds import Seed, dropout
@@ -85,15 +86,17 @@ class HierarchicalCAVP(cavp.CAVPBase):
         last_sentence = policy.embed(paragraph.last)  # It stands where a word would.
         visual = policy.observe(memory.sentence, before.visual, before.language.h, last_sentence)
         history = policy.remember(before.history, before.v, index)
-        v, weights = policy(memory.sentence, visual, history, index)  # Eq. 16
+        v, weights, history = policy(memory.sentence, visual, history, index)  # Eq. 16
         language = self.sentence_lstm(before.language, v)
         after = Level(cavp.State(visual, language, history, v), paragraph.last)
 
         if self.context_is_over_words:
             context = self.policy.empty_history(v.shape[:2], steps)
+        elif history.keys is None:
+            context = history
         else:
-            keys = None if history.keys is None else self.policy.context_head.key(history.values)
-            context = History(history.values, keys)
+            keys = self.policy.context_head.key(history.values.entries)
+            context = History(history.values, Journal(keys))
         words = State(
             level=Level(cavp.first_state(self.policy, context, v), jnp.zeros_like(v)),
             topic=self.topic_share(self.topic(language.h)),
@@ -117,7 +120,7 @@ class HierarchicalCAVP(cavp.CAVPBase):
             history, newest = self.policy.remember(history, v, position), position
         else:
             newest = state.sentence[0, 0]
-        v, weights = self.policy(memory.word, visual, history, newest)  # Eq. 17
+        v, weights, history = self.policy(memory.word, visual, history, newest)  # Eq. 17
         language = self.language(
             language, v, visual["single"].h, gates=state.topic + inputs.language
         )

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, DTypeLike, Float
 
 from cavp_jax.models import fast
+from cavp_jax.models.additive import additive_scores
+from cavp_jax.models.journal import Journal
 from cavp_jax.models.seeds import Seed, dropout, spread
 
 
@@ -50,14 +52,11 @@ class Linear(nn.Module):
         fan_in = self.fan_in or x.shape[-1]
         initializer = nn.initializers.zeros if self.starts_at_zero else _uniform(fan_in)
         kernel = self.param("kernel", initializer, (x.shape[-1], self.width))
+        b = self.param("bias", initializer, (self.width,)) if self.bias else None
+        added = b if bias else None
         if self.per_row and live is None:
-            y = fast.hinted_product(self, x, kernel)
-        else:
-            y = fast.product(x, kernel, live)
-        if not self.bias:
-            return y
-        b = self.param("bias", initializer, (self.width,))
-        return y + jnp.broadcast_to(b, y.shape) if bias else y
+            return fast.hinted_affine(self, x, kernel, added)
+        return fast.add_bias(fast.product(x, kernel, live), added)
 
 
 class LSTMState(NamedTuple):
@@ -120,9 +119,17 @@ class Attention(nn.Module):
         shift: Float[Array, "*rows width"] | float = 0.0,
     ) -> Float[Array, "*rows items"]:
         """The weights. `shift` is a term that all of a row's keys have in common."""
-        scores = fast.additive_scores(self.query(h) + shift, keys, self.w)
+        return self._weights(additive_scores(keys, self.query(h) + shift, self.w), mask)
+
+    def over_journal(
+        self, h: Float[Array, "images rows hidden"], keys: Journal, written: Bool[Array, " slots"]
+    ) -> tuple[Float[Array, "images rows slots"], Journal]:
+        scores, keys = keys.read(additive_scores, self.query(h), self.w)
+        return self._weights(scores, written), keys
+
+    def _weights(self, scores: Array, mask: Bool[Array, "..."] | None) -> Array:
         # b cancels in the softmax. Left free, Adam would magnify its gradient's rounding error.
-        return masked_softmax(scores + jax.lax.stop_gradient(self.b), mask)
+        return fast.keep(masked_softmax(fast.keep(scores) + jax.lax.stop_gradient(self.b), mask))
 
 
 def blend(
@@ -130,8 +137,8 @@ def blend(
 ) -> Float[Array, "images rows width"]:
     """Σᵢ αᵢ qᵢ, for items that belong to the image or to each row."""
     if values.ndim == 3:
-        return jnp.einsum("bnk,bkh->bnh", weights, values)
-    return jnp.einsum("bnk,bnkh->bnh", weights, values)
+        return fast.keep(jnp.einsum("bnk,bkh->bnh", weights, values))
+    return (weights[..., None] * values).sum(2)
 
 
 def masked_mean(

@@ -6,7 +6,9 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from cavp_jax.models import fast
 from cavp_jax.models.inputs import Image
+from cavp_jax.models.journal import Journal
 from cavp_jax.models.layers import LSTM, Attention, Linear, LSTMState, blend, share
 from cavp_jax.models.protocol import Position, Weights
 
@@ -36,8 +38,8 @@ class Memory(NamedTuple):
 class History(NamedTuple):
     """{g, v₁, v₂, …} with the context head's keys; for last-step context, one entry and no key."""
 
-    values: Float[Array, "images rows slots hidden"]
-    keys: Float[Array, "images rows slots attention"] | None
+    values: Journal
+    keys: Journal | None
 
 
 class VisualPolicy(nn.Module):
@@ -91,18 +93,17 @@ class VisualPolicy(nn.Module):
 
     def empty_history(self, shape: tuple[int, ...], slots: int) -> History:
         if self.context == "last":
-            return History(jnp.zeros((*shape, 1, self.hidden)), None)
+            return History(Journal(jnp.zeros((*shape, 1, self.hidden))), None)
         values = jnp.zeros((*shape, slots, self.hidden))
         keys = jnp.zeros((*shape, slots, self.attention))
-        return History(values, keys)
+        return History(Journal(values), Journal(keys))
 
     def remember(self, history: History, v: Vector, slot: Position) -> History:
-        """Writes v and its key into an empty slot. Adding, unlike setting, copies no gradient."""
+        """Writes v and its key into an empty slot."""
         if history.keys is None:
-            return History(v[:, :, None], None)
-        values = history.values.at[:, :, slot].add(v)
-        keys = history.keys.at[:, :, slot].add(self.context_head.key(v))
-        return History(values, keys)
+            return History(history.values._replace(entries=v[:, :, None]), None)
+        key = self.context_head.key(v)
+        return History(history.values.write(slot, v), history.keys.write(slot, key))
 
     def observe(
         self, memory: Memory, lstms: dict[str, LSTMState], language: Vector, word: Gates
@@ -115,8 +116,8 @@ class VisualPolicy(nn.Module):
 
     def __call__(
         self, memory: Memory, lstms: dict[str, LSTMState], history: History, newest: Position
-    ) -> tuple[Vector, Weights]:
-        """The visual output v, given the history's entries 0 to `newest`."""
+    ) -> tuple[Vector, Weights, History]:
+        """The visual output v, given the history's entries 0 to `newest`. Pass the history on."""
 
         def h(head: str) -> Vector:
             return lstms.get(head, lstms["single"]).h
@@ -124,24 +125,29 @@ class VisualPolicy(nn.Module):
         weights = {}
         single, weights["single"] = self.choose_region(h("single"), memory)
         if history.keys is None:
-            context = history.values[:, :, 0]  # Eq. 8: the last visual output.
+            context = history.values.entries[:, :, 0]  # Eq. 8: the last visual output.
         else:
-            context, weights["context"] = self.choose_context(h("context"), history, newest)
+            context, weights["context"], history = self.choose_context(
+                h("context"), history, newest
+            )
         composed, weights["composition"] = self.compose(h("composition"), memory, context)
         v, weights["output"] = self.choose_output(h("output"), memory, single, composed)
-        return v, weights
+        return v, weights, history
 
     def choose_region(self, h: Vector, memory: Memory) -> tuple[Vector, Array]:
         """Eq. 5: one of the regions rᵢ."""
         weights = self.single_head(h, memory.single_keys, memory.image.mask[:, None])
         return blend(weights, memory.image.regions), weights
 
-    def choose_context(self, h: Vector, history: History, newest: Position) -> tuple[Vector, Array]:
+    def choose_context(
+        self, h: Vector, history: History, newest: Position
+    ) -> tuple[Vector, Array, History]:
         """Eq. 6: one of the earlier visual outputs."""
         assert history.keys is not None
-        written = jnp.arange(history.keys.shape[2]) <= newest
-        weights = self.context_head(h, history.keys, written)
-        return blend(weights, history.values), weights
+        written = jnp.arange(history.keys.entries.shape[2]) <= newest
+        weights, keys = self.context_head.over_journal(h, history.keys, written)
+        context, values = history.values.read(lambda items, shares: blend(shares, items), weights)
+        return fast.keep(context), weights, History(values, keys)
 
     def compose(self, h: Vector, memory: Memory, context: Vector) -> tuple[Vector, Array]:
         """Eqs. 7 and 11: one of the cᵢ = common + partᵢ, each a region in the light of the context.

@@ -1,0 +1,49 @@
+"""Additive attention's scores, without ever storing their tanh: the largest array of a step."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+Keys = Float[Array, "*#rows items width"]
+Query = Float[Array, "*rows width"]
+Vector = Float[Array, " width"]
+Scores = Float[Array, "*rows items"]
+
+
+@jax.custom_vjp
+def additive_scores(keys: Keys, query: Query, w: Vector) -> Scores:
+    """wᵀ tanh(query + key). As a sum, and not a matrix product, it is one kernel on a GPU."""
+    return _times(w, jnp.tanh(query[..., None, :] + keys)).sum(-1)
+
+
+def _forward(keys: Keys, query: Query, w: Vector) -> tuple[Scores, tuple]:
+    return additive_scores(keys, query, w), (keys, query, w)
+
+
+def _backward(saved: tuple[Keys, Query, Vector], of_scores: Scores) -> tuple[Keys, Query, Vector]:
+    keys, query, w = saved
+    weight = of_scores[..., None]
+
+    def tanh() -> Array:
+        """Each sum computes its own. Without the barrier, XLA would store one for all three."""
+        return jnp.tanh(lax.optimization_barrier(query)[..., None, :] + keys)
+
+    of_keys = _sum_to(keys.shape, weight * (1 - tanh() ** 2))
+    of_query = _sum_to(query.shape, (weight * (1 - tanh() ** 2)).sum(-2))
+    of_w = (weight * tanh()).sum(-2).reshape(-1, len(w)).sum(0)
+    return _times(w, of_keys), _times(w, of_query), of_w
+
+
+def _times(w: Vector, x: Float[Array, "*any width"]) -> Float[Array, "*any width"]:
+    return x * jnp.broadcast_to(w, x.shape)
+
+
+def _sum_to(shape: tuple[int, ...], gradient: Array) -> Array:
+    """Sums over the axes along which an array of this shape was broadcast."""
+    padded = (1,) * (gradient.ndim - len(shape)) + shape
+    shared = tuple(axis for axis, length in enumerate(gradient.shape) if length != padded[axis])
+    return gradient.sum(shared).reshape(shape)
+
+
+additive_scores.defvjp(_forward, _backward)
