@@ -117,7 +117,7 @@ class Rehearsal:
         return phase.epochs * math.ceil(self.training_images / phase.batch_size)
 
     def phase_cost(self, name: str) -> Cost:
-        """Splits the batch further until the step fits, and then times it, if the device is here."""
+        """Splits the batch further until the step fits, and times it if the device is here."""
         accumulate, first_need = self.settings.runtime.accumulate, 0
         most = math.ceil(self.settings.phases[name].batch_size / jax.device_count())
         memory_needed = self.target.memory_needed if self.target else devices.Program.memory_needed

@@ -96,11 +96,14 @@ def extract(
 
 
 def _with_progress(items: Iterator[Features | Damaged], total: int) -> Iterator[Features | Damaged]:
-    began = reported = time.monotonic()
+    reported, done_by_then = time.monotonic(), 0
     with tqdm(items, "photographs", total, unit="", disable=None, leave=False) as bar:
         for done, item in enumerate(bar, 1):
             yield item
-            if bar.disable and time.monotonic() - reported > _REPORT_SECONDS:
-                reported = time.monotonic()
-                left = tqdm.format_interval((reported - began) / done * (total - done))
-                logging.getLogger(__name__).info(f"{done:,} of {total:,} photographs, {left} left")
+            if bar.disable and (seconds := time.monotonic() - reported) > _REPORT_SECONDS:
+                line = f"{done:,} of {total:,} photographs"
+                if done_by_then:  # The first stretch compiles, and recalls what was kept.
+                    left = seconds / (done - done_by_then) * (total - done)
+                    line += f", {tqdm.format_interval(left)} left"
+                logging.getLogger(__name__).info(line)
+                reported, done_by_then = time.monotonic(), done
