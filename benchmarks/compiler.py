@@ -118,7 +118,8 @@ def _written(result: Instruction, inside: Computation) -> int:
 
 
 def _programs(rehearsal: Rehearsal) -> dict[str, devices.Program]:
-    programs, (split, codec) = {}, rehearsal.data
+    programs: dict[str, devices.Program] = {}
+    split, codec = rehearsal.data
     for name, titles in (("xe", ["xe_step"]), ("scst", ["sample", "greedy", "scst_update"])):
         phase = rehearsal.phase(name, rehearsal.settings.runtime.accumulate)
         state, batch = devices.replicate(phase.optimizer.start(rehearsal.variables)), phase.load(0)

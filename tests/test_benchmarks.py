@@ -7,7 +7,7 @@ import pytest
 from helpers import random_regions, tiny
 
 from benchmarks import __main__ as benchmarks
-from benchmarks import ours, workload
+from benchmarks import idle, ours, workload
 
 
 def test_every_work_runs(monkeypatch, capsys):
@@ -25,6 +25,13 @@ def test_every_work_runs(monkeypatch, capsys):
     assert rows[3]["words"] == pytest.approx(
         rows[2]["words"], abs=0.5
     )  # The samples keep the pace.
+
+
+def test_the_hosts_share_is_measured_for_both_phases(monkeypatch):
+    monkeypatch.setattr(workload, "CLASSES", 50)
+    shares = idle.measure(workload.generated_captions(120), step_seconds=0.001, steps=3)
+    assert list(shares) == ["xe", "scst"]
+    assert all(-1e-6 < share < 1 for share in shares.values())
 
 
 def test_a_paragraph_models_operations_are_counted_at_each_level():

@@ -192,12 +192,12 @@ def test_caags_update_is_the_gradient_of_its_equation_13():
 
 def test_the_residual_head_learns_from_the_greedy_draft_and_leaves_the_primarys_logits_alone():
     own = {"model.dropout": 0.0, "caag.residual": True, "scst.draft": "greedy"}
-    model = model_of(TINY["caag"], own, classes=11)
+    model = model_of(TINY["cavp_caag"], own, classes=11)
     variables = random_variables(model, 7)
     tokens, advantage = random_tokens((1, 2, 5), seed=4), np.float32([[1.5, -0.5]])
     batch = one_image(tokens)
     episodes = {"whole": Episode(Captions(tokens, batch.targets.live), advantage, advantage)}
-    update = steps_of("scst", model, Settings.of(make_config(TINY["caag"], own))).update
+    update = steps_of("scst", model, Settings.of(make_config(TINY["cavp_caag"], own))).update
     result, _ = over(1, update, state_of(variables), batch, episodes, shared=[KNOBS])
     primary = bind(model.clone(mix=0.0), variables)
     draft = np.array(generate(primary, batch.regions, Decoder(5))[0].tokens[0, 0])

@@ -230,19 +230,24 @@ class SelfCriticalSteps(Steps):
 
         def loss(model: Bound, memory: Memory, batch: Batch, seed: Seed, extra: Any) -> tuple:
             total, metrics, truth = jnp.float32(0), Metrics(), _truth(batch)
-            episodes, drafts = extra
+            (episodes, drafts), stop_logits = extra, None
             for level, weight in self.levels.items():
                 after, prefix = (truth, "sentence_") if level == SENTENCE else (None, "")
                 episode = episodes[level]
                 drafted = self._with_draft(model, memory, episode.samples, drafts)
-                value, logged = self._replay(model, drafted, episode, fold(seed, level), after)
+                # The samples are read again, with the dropout that they were drawn under.
+                forced = force(model, drafted, episode.samples, fold(seed, level), after=after)
+                value, logged = self._loss_of(model, forced, episode, level)
                 total += weight * value / tokens[level]
                 metrics |= {prefix + name: metric for name, metric in logged.items()}
+                if level == SENTENCE:  # Its paragraphs follow the references already.
+                    stop_logits = forced.stop
             if self.model.writes_paragraphs and self.settings.stop_weight:
                 # No reward reaches the stop head, so it goes on learning from the references.
-                stop_logits = force(model, memory, truth, seed).stop
+                if stop_logits is None:
+                    stop_logits = force(model, memory, truth, seed).stop
                 assert stop_logits is not None
-                stop, logged = stop_loss(stop_logits, steps_first(truth.live))
+                stop, logged = stop_loss(stop_logits[:, :, :1], steps_first(truth.live))
                 total += self.settings.stop_weight * stop / reference_tokens
                 metrics |= logged
             return total, metrics
@@ -262,19 +267,16 @@ class SelfCriticalSteps(Steps):
 
         return self._without_gradient(run, state, batch)
 
-    def _replay(
-        self, model: Bound, memory: Memory, episode: Episode, seed: Seed, after: Captions | None
+    def _loss_of(
+        self, model: Bound, forced: Forced, episode: Episode, level: str
     ) -> tuple[Scalar, Metrics]:
-        """Reads the samples again, with the dropout that they were drawn under, for their loss."""
         samples = episode.samples
-        forward, metrics = _forward(
-            model, force(model, memory, samples, seed, after=after), samples
-        )
+        forward, metrics = _forward(model, forced, samples)
         forward = forward._replace(advantage=steps_first(episode.advantage[..., None]), stop=None)
         total, logged = objective(self.settings, self.name)(forward)
         # A paragraph's reward stands at each of its sentences; count it once.
         counted = samples.live
-        if self.model.writes_paragraphs and after is None:
+        if self.model.writes_paragraphs and level == WHOLE:
             counted = counted.at[..., 1:].set(False)
         metrics["reward"] = mean(episode.reward, counted)
         metrics["advantage"] = mean(episode.advantage, counted)
