@@ -29,10 +29,12 @@ def test_it_is_small_and_comes_from_its_bundled_config(starter):
 
 
 def test_it_captions_and_explains_with_no_run_named(command, tmp_path):
-    picture = pathlib.Path(__file__).parents[1] / "docs/explain.jpg"
+    screenshot = Image.open(pathlib.Path(__file__).parents[1] / "docs/explain.jpg")
+    picture = tmp_path / "coffee.png"
+    screenshot.crop((353, 154, 671, 365)).save(picture)  # The panel with no shading.
     (found,) = Captioner.load().describe([picture])
     assert re.fullmatch(r"[A-Z][\w ,'-]+\.", found.sentence)
-    assert "man" in found.caption.split()
+    assert "coffee" in found.caption.split()
     assert found.sentence in command("caption", "--images", picture)
     command("explain", "--images", picture, "--out", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text().lower()
