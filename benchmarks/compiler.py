@@ -14,6 +14,7 @@ from benchmarks.workload import CLASSES, PARAGRAPH_CLASSES
 from cavp_jax import devices
 from cavp_jax.checking.rehearsal import Rehearsal
 from cavp_jax.checking.targets import TARGETS, Target
+from cavp_jax.cli import process
 from cavp_jax.config import load_config
 from cavp_jax.data.facts import DataFacts
 from cavp_jax.inference.decoders import make_decoder
@@ -161,6 +162,7 @@ def main() -> None:
     parser.add_argument("--programs", nargs="+", choices=PROGRAMS, default=list(PROGRAMS))
     parser.add_argument("--keep", type=pathlib.Path, metavar="FOLDER", help="for the HLO")
     options = parser.parse_args()
+    process.load_gpu_compiler()
     for config in options.configs:
         settings, target = Settings.of(load_config(config)), TARGETS[options.target]
         for row in count(settings, target, options.programs, options.keep):

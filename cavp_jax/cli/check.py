@@ -29,6 +29,8 @@ def run(options: argparse.Namespace) -> None:
     if not options.config and (options.overrides or options.data or options.target):
         raise UserError("--data, --target and --config.a.b=value need a --config.")
     target = find_target(options.target) if options.target else None
+    if target:
+        process.load_gpu_compiler()
     plan = request.make_plan(options, download=True) if options.config else None
     workdir = plan.folder if plan else options.workdir or "runs"
     report = check(plan, workdir, process.forget_programs, target)

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import os
 import platform
 
 
@@ -16,6 +17,11 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_max, arena_max = -1, -4, -8  # From malloc.h.
         for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def load_gpu_compiler() -> None:
+    """Lets JAX's CUDA plug-in load on a machine with no GPU. It must come before JAX starts."""
+    os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
 
 
 def forget_programs() -> None:
