@@ -19,7 +19,8 @@ def get_config() -> ConfigDict:
             "label": "finetune",
             "init_from": "starter",
             "data": {"dir": "data/photos", "source": "", "min_count": 2, "max_words": 20},
-            "xe": {"epochs": 12, "batch_size": 10, "learning_rate": 1e-3},
+            # A lower rate suits English a little better, but learns too little of a new language.
+            "xe": {"epochs": 16, "batch_size": 10, "learning_rate": 3e-3},
             "scst.epochs": 0,
         },
     )

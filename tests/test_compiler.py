@@ -16,8 +16,11 @@ from helpers import QUICK, TINY, flags
 from benchmarks.compiler import Counts
 from cavp_jax.models import journal
 
+ROOT = pathlib.Path(__file__).parents[1]
 has_compiler = importlib.util.find_spec("jax_plugins") is not None
 needs_compiler = pytest.mark.skipif(not has_compiler, reason="JAX's GPU plug-in is not installed")
+
+COCO = sorted(path.stem for path in (ROOT / "configs").glob("coco_*.py"))
 
 HLO = """
 %write_row (all: f32[10,4], row: f32[1,4], at: s32[]) -> f32[10,4] {
@@ -79,8 +82,7 @@ def test_an_unknown_target_and_a_missing_compiler_are_named(command, scenes, tmp
 
 def python(*words):
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("XLA_", "JAX_"))}
-    root = pathlib.Path(__file__).parents[1]
-    return subprocess.check_output([sys.executable, *words], text=True, env=environment, cwd=root)
+    return subprocess.check_output([sys.executable, *words], text=True, env=environment, cwd=ROOT)
 
 
 @pytest.mark.slow
@@ -96,7 +98,7 @@ def test_a_t4_is_checked_in_float32_and_gives_no_times(scenes, tmp_path):
 
 @pytest.mark.slow
 @needs_compiler
-@pytest.mark.parametrize("config", ["coco_cavp"])
+@pytest.mark.parametrize("config", [*COCO, "cavp_table6:hierarchical_bleu"])
 def test_every_program_compiles_and_fits_a_t4(config):
     said = python("-m", "benchmarks.compiler", config, "--target", "t4")
     memory = [float(gib) for gib in re.findall(r"([\d.]+) GiB", said)]

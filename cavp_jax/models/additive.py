@@ -1,4 +1,4 @@
-"""Additive attention's scores, without ever storing their tanh: the largest array of a step."""
+"""Additive attention's scores, whose backward pass recomputes a step's largest array, the tanh."""
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,7 @@ def _backward(saved: tuple[Keys, Query, Vector], of_scores: Scores) -> tuple[Key
     weight = of_scores[..., None]
 
     def tanh() -> Array:
-        """Each sum computes its own. Without the barrier, XLA would store one for all three."""
+        """The barrier keeps XLA from writing one to memory for all three sums to read."""
         return jnp.tanh(lax.optimization_barrier(query)[..., None, :] + keys)
 
     of_keys = _sum_to(keys.shape, weight * (1 - tanh() ** 2))
