@@ -13,7 +13,7 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 
-from cavp_jax.data.captions import read_captions
+from cavp_jax.data.captions import Caption, Entry
 from cavp_jax.data.feature_files import read_features
 from cavp_jax.data.prepare import prepare
 from cavp_jax.files import PathLike
@@ -94,5 +94,8 @@ def prepare_scenes(out: PathLike, images: int, paragraphs: bool) -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = pathlib.Path(temporary)
         write_scenes(folder, images, paragraphs)
-        entries = read_captions([folder / "captions.json"])
+        entries = {
+            scene["image"]: Entry(scene["image"], [*map(Caption, scene["caption"])], scene["split"])
+            for scene in json.loads((folder / "captions.json").read_text())
+        }
         prepare(entries, read_features([folder / "features.h5"]), out, paragraphs=paragraphs)
