@@ -166,7 +166,8 @@ def test_fine_tuning_in_another_language_writes_that_language(trained, album, co
     assert "characters: 8," in command(*words, "--like", trained, "--out", tmp_path / "data")
     train = "train", f"--config={trained}", "--workdir", tmp_path / "run"
     more = "--config.data.max_characters=10", "--config.evaluation.metrics=Bleu"
-    assert "Scored on characters" in command(*train, *more, "--data", tmp_path / "data")
+    longer = "--config.xe.epochs=12"
+    assert "Scored on characters" in command(*train, *more, longer, "--data", tmp_path / "data")
     found = list(Captioner.load(tmp_path / "run").describe(album / "photos"))
     colours = ["红蓝金"[int(re.findall(r"\d+", own.path)[-1]) % 3] for own in found]
     right = [own.sentence == f"一个{c}色的圆。" for own, c in zip(found, colours, strict=True)]

@@ -62,14 +62,12 @@ def test_a_stored_export_writes_what_its_run_wrote():
 
 def test_a_stored_run_resumes_on_its_stored_data(stored):
     before, step = logs.read_metrics(stored.folder), stored.last.numbers()[-1]
-    bias = stored.last.latest().arrays["params"]["classifier"]["bias"]
+    classifier = stored.last.latest().arrays["params"]["classifier"]
     longer = {"scst.epochs": stored.config.scst.epochs + 1, "evaluation.splits": ()}
     train_and_evaluate(make_config(stored.config, longer), stored.folder)
     assert stored.last.numbers()[-1] > step
-    if (
-        stored.manifest["format"] == 1
-    ):  # Adam's moments have moved: the update shows that they came.
-        update = stored.last.latest().arrays["params"]["classifier"]["bias"] - bias
+    if stored.manifest["format"] == 1:  # The update shows that Adam's moments were carried over.
+        update = stored.last.latest().arrays["params"]["classifier"]["bias"] - classifier["bias"]
         np.testing.assert_allclose(
             update[:8], RECORDED["format1_next_update"], rtol=5e-3, atol=1e-7
         )
