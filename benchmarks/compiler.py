@@ -122,7 +122,7 @@ def _programs(rehearsal: Rehearsal) -> dict[str, devices.Program]:
     programs: dict[str, devices.Program] = {}
     split, codec = rehearsal.data
     for name, titles in (("xe", ["xe_step"]), ("scst", ["sample", "greedy", "scst_update"])):
-        if not rehearsal.settings.phases[name].epochs:
+        if name not in rehearsal.settings.phases:
             continue
         phase = rehearsal.phase(name, rehearsal.settings.runtime.accumulate)
         state, batch = devices.replicate(phase.optimizer.start(rehearsal.variables)), phase.load(0)

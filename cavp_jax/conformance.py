@@ -66,8 +66,10 @@ def _differences(model: Model, variables: PyTree) -> list[Array]:
     first_row = _likelihoods(bound, regions, jax.tree.map(lambda x: x[:, :1], samples))
     dropped, dropped_score = write(bound, bound.encode(regions, seeds), live, sampler, seeds, True)
     # The penalty favours long captions, whose rows have been reordered many times.
-    best, best_score = write(bound, memory, live, Decoder(_STEPS, Beam(3, length_penalty=2)))
-    lengths = best.mask.reshape(3, 1, -1).sum(-1).astype(jnp.float32)
+    beam = Beam(3, length_penalty=2)
+    best, best_score = write(bound, memory, live, Decoder(_STEPS, beam))
+    if not model.writes_paragraphs:  # A paragraph's score has no penalty in it.
+        best_score = beam.log_probability(best_score, best.tokens)
 
     def loss(params: PyTree) -> Array:
         empty_last = regions._replace(mask=regions.mask.at[-1].set(False))
@@ -82,7 +84,7 @@ def _differences(model: Model, variables: PyTree) -> list[Array]:
         first_row - read[:, :1],
         sampled - read,
         dropped_score - _likelihoods(bound, regions, dropped, seeds),
-        best_score * lengths**2 - _likelihoods(bound, regions, best),
+        best_score - _likelihoods(bound, regions, best),
         jnp.array([0 * gradient.sum() for gradient in gradients]),
     )
     return [jnp.abs(difference).max() for difference in differences]
