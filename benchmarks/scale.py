@@ -17,7 +17,7 @@ from benchmarks import host, workload
 from cavp_jax.data.dataset import Dataset
 from cavp_jax.data.text import tokenize
 from cavp_jax.metrics.rewards import Reward
-from cavp_jax.settings import DEFAULTS
+from cavp_jax.settings import SelfCriticalPhase
 
 _CLI = [sys.executable, "-c", "import sys, cavp_jax.cli; sys.exit(cavp_jax.cli.main())"]
 
@@ -55,7 +55,7 @@ def _rewards(folder: pathlib.Path) -> None:
     dataset = Dataset(folder / "data")
     split = dataset.split("train")
     tracemalloc.start()
-    reward = Reward(DEFAULTS["scst"]["reward"], split.corpus.by_image(), dataset.frequencies(), str)
+    reward = Reward(SelfCriticalPhase().reward, split.corpus.by_image(), dataset.frequencies(), str)
     reward.against(np.arange(100))
     print(f"reward tables: {tracemalloc.get_traced_memory()[1] / 1e6:.0f} MB at their peak")
 
