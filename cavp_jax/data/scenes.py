@@ -70,9 +70,9 @@ def split_of(index: int) -> str:
 
 def write_scenes(
     folder: pathlib.Path, images: int, paragraphs: bool = False, seed: int = 0
-) -> None:
+) -> dict[str, Entry]:
     """Writes captions.json and features.h5. A tenth of the scenes are val, and a tenth test."""
-    random, records = np.random.RandomState(seed), []
+    random, records, entries = np.random.RandomState(seed), [], {}
     codes = [random.randn(n, WIDTH) for n in (len(KINDS), len(COLOURS), len(PLACES), 2, 2)]
     with h5py.File(folder / "features.h5", "w") as h5:
         for index in range(images):
@@ -81,6 +81,7 @@ def write_scenes(
             key, split = f"scene{index:05}", split_of(index)
             captions = [describe(random, things) for _ in range(count)]
             records.append({"image": key, "split": split, "caption": captions})
+            entries[key] = Entry(key, [*map(Caption, captions)], split)
             traits = np.array(things)[random.permutation(len(things))]
             values = sum(code[column] for code, column in zip(codes, traits.T, strict=True))
             h5[f"{key}_features"] = np.float16(values + 0.5 * random.randn(len(traits), WIDTH))
@@ -88,14 +89,11 @@ def write_scenes(
             half = np.where(traits[:, 4:], 0.1, 0.03)
             h5[f"{key}_boxes"] = np.float32(np.hstack([centres - half, centres + half]))
     (folder / "captions.json").write_text(json.dumps(records))
+    return entries
 
 
 def prepare_scenes(out: PathLike, images: int, paragraphs: bool) -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = pathlib.Path(temporary)
-        write_scenes(folder, images, paragraphs)
-        entries = {
-            scene["image"]: Entry(scene["image"], [*map(Caption, scene["caption"])], scene["split"])
-            for scene in json.loads((folder / "captions.json").read_text())
-        }
+        entries = write_scenes(folder, images, paragraphs)
         prepare(entries, read_features([folder / "features.h5"]), out, paragraphs=paragraphs)
