@@ -12,6 +12,7 @@ from jaxtyping import PyTree
 
 from cavp_jax.data.batches import Shard
 from cavp_jax.models.protocol import DEVICE_AXIS
+from cavp_jax.settings import Precision
 
 _GPU_FILES = ("/dev/nvidia0", "/dev/nvidiactl")
 _PCI_DEVICES = "/sys/bus/pci/devices"
@@ -26,7 +27,7 @@ def use_compilation_cache(folder: str) -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
-def precision(wanted: str = "auto") -> str:
+def precision(wanted: Precision = "auto") -> Precision:
     """Of products: bfloat16 where the device multiplies in it, unless one is named."""
     if wanted != "auto":
         return wanted
@@ -36,7 +37,7 @@ def precision(wanted: str = "auto") -> str:
     return accelerator_precision(str(getattr(device, "compute_capability", "")))
 
 
-def accelerator_precision(compute_capability: str) -> str:
+def accelerator_precision(compute_capability: str) -> Precision:
     """NVIDIA's cards have bfloat16 from compute capability 8 on. Colab's T4 is 7.5."""
     return "float32" if compute_capability.startswith(("5.", "6.", "7.")) else "bfloat16"
 

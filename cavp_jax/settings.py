@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, Self
 
 # No number may be negative. Some have a further limit.
 ABOVE_ZERO, BELOW_ONE = "more than 0", "less than 1"
+Precision = Literal["auto", "float32", "bfloat16"]
 Count = Annotated[int, ABOVE_ZERO]
 Positive = Annotated[float, ABOVE_ZERO]
 Fraction = Annotated[float, BELOW_ONE]
@@ -180,7 +181,7 @@ class Evaluation(Section):
 
 class Runtime(Section):
     # Of products. auto is bfloat16 on a TPU or a recent GPU, else float32.
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    precision: Precision = "auto"
     accumulate: Count = 1  # Split each device's batch into this many parts, to save memory.
     checkpoint_minutes: float = 10.0  # Besides the end of each epoch.
     log_every: Count = 50  # Steps.

@@ -8,7 +8,7 @@ import math
 import pathlib
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -156,8 +156,9 @@ class Rehearsal:
         return _seconds(decode) / len(split)
 
     def phase(self, name: str, accumulate: int) -> Phase:
-        changes: dict[str, Any] = {"accumulate": accumulate, "precision": self.precision}
-        runtime = dataclasses.replace(self.settings.runtime, **changes)
+        runtime = dataclasses.replace(
+            self.settings.runtime, accumulate=accumulate, precision=self.precision
+        )
         settings = dataclasses.replace(self.settings, runtime=runtime)
         return make_phases(self.model, *self.data, settings)[name]
 

@@ -9,6 +9,7 @@ from jax.experimental import topologies
 
 from cavp_jax import devices
 from cavp_jax.errors import UserError
+from cavp_jax.settings import Precision
 
 _MIB = 2**20
 _JAX_SHARE = 0.75  # Of a GPU's memory, unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise.
@@ -87,7 +88,7 @@ class Target:
     def of(cls, card: Card) -> "Target":
         return cls(card.title, card, int(_JAX_SHARE * card.memory_mib * _MIB))
 
-    def precision(self, wanted: str) -> str:
+    def precision(self, wanted: Precision) -> Precision:
         return devices.accelerator_precision(self.card.capability) if wanted == "auto" else wanted
 
     def memory_limit(self) -> int:

@@ -16,6 +16,7 @@ from PIL import Image
 
 from cavp_jax import devices, files
 from cavp_jax.errors import UserError
+from cavp_jax.settings import Precision
 from cavp_jax.vision import detr, layers, vit
 from cavp_jax.vision.plugin import is_plugin
 from cavp_jax.vision.recipe import Recipe
@@ -96,7 +97,7 @@ def _regions(recipe: Recipe, weights: layers.Weights, canvases: Array) -> tuple[
 class Extractor:
     """A backbone on all of this host's devices."""
 
-    def __init__(self, recipe: Recipe, precision: str = "auto") -> None:
+    def __init__(self, recipe: Recipe, precision: Precision = "auto") -> None:
         self.recipe, self.precision = recipe, devices.precision(precision)
         self._weights: layers.Weights | None = None
         self._loading = threading.Lock()
