@@ -230,7 +230,8 @@ class SelfCriticalSteps(Steps):
 
         def loss(model: Bound, memory: Memory, batch: Batch, seed: Seed, extra: Any) -> tuple:
             total, metrics, truth = jnp.float32(0), Metrics(), _truth(batch)
-            (episodes, drafts), stop_logits = extra, None
+            episodes, drafts = extra
+            stop_logits = None
             for level, weight in self.levels.items():
                 after, prefix = (truth, "sentence_") if level == SENTENCE else (None, "")
                 episode = episodes[level]
