@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from cavp_jax import processor
 from cavp_jax.data.batches import Shard
 from cavp_jax.models.protocol import DEVICE_AXIS
 from cavp_jax.settings import Precision
@@ -89,16 +90,26 @@ def shard(accumulate: int = 1) -> Shard:
 
 
 class Parallel:
-    """A function of one device's share of its arguments, run on all devices by `pmap`."""
+    """A function of one device's share of its arguments, run on all devices by `pmap`.
 
-    def __init__(self, function: Callable, donate_first: bool = False) -> None:
+    `width` is that of the network in it, by which a CPU chooses its matrix library.
+    """
+
+    def __init__(
+        self, function: Callable, width: int | None = None, donate_first: bool = False
+    ) -> None:
         self._function, self._donated = function, (0,) if donate_first else ()
         self.mapped: Any = jax.pmap(function, DEVICE_AXIS, donate_argnums=self._donated)
         if jax.process_count() == 1:
             # `pmap` keeps what it compiles for ever, and a sweep would run out of memory mappings.
             # Under a `jit`, the program is freed with the function. Both must know of the donation.
             layout: dict[str, Any] = {"in_shardings": sharding(), "out_shardings": sharding()}
-            self.mapped = jax.jit(self.mapped, donate_argnums=self._donated, **layout)
+            self.mapped = jax.jit(
+                functools.partial(self.mapped),  # Or `pmap`'s own `lower` would hide the `jit`'s.
+                donate_argnums=self._donated,
+                compiler_options=processor.compiler_options(width),
+                **layout,
+            )
 
     def __call__(self, *arguments: PyTree) -> PyTree:
         return self.mapped(*arguments)

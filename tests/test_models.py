@@ -19,7 +19,7 @@ from helpers import (
 from cavp_jax.config import make_config
 from cavp_jax.decoding.generate import Decoder, Sampling, force, steps_first, write
 from cavp_jax.decoding.paragraph import Captions
-from cavp_jax.models import fast, layers, seeds
+from cavp_jax.models import fast, layers, live_rows, seeds
 from cavp_jax.models.bound import bind
 from cavp_jax.models.build import count_parameters, variable_shapes
 from cavp_jax.models.layers import Linear
@@ -210,8 +210,8 @@ def test_the_fast_path_gives_the_plain_gradient(name, monkeypatch):
         )
         return jax.jit(run)(variables)
 
-    monkeypatch.setattr(fast, "_WORTH_SKIPPING", 0)
-    monkeypatch.setattr(fast, "_SIZES", 3)
+    monkeypatch.setattr(live_rows, "_WORK_FOR_A_SIZE", 1)
+    monkeypatch.setattr(live_rows, "_MOST_SIZES", 3)
     quick = gradient()
     use_the_plain_path(monkeypatch)
     assert_trees_close(quick, gradient(), atol=2e-4, rtol=1e-4)

@@ -24,7 +24,7 @@ from cavp_jax.data.text import Vocabulary
 from cavp_jax.decoding.beam import Beam
 from cavp_jax.decoding.generate import Decoder, force, generate, steps_first
 from cavp_jax.decoding.paragraph import Captions
-from cavp_jax.models import fast
+from cavp_jax.models import live_rows
 from cavp_jax.models.bound import bind
 from cavp_jax.models.build import build_model
 from cavp_jax.models.protocol import DEVICE_AXIS, Regions
@@ -401,8 +401,8 @@ def overlap(candidates, references):
 
 @pytest.mark.parametrize("platform", ["tpu", pytest.param("cuda", marks=pytest.mark.slow)])
 def test_the_steps_and_beam_search_lower_for_accelerators(platform, scenes, monkeypatch):
-    monkeypatch.setattr(fast, "_WORTH_SKIPPING", 0)
-    monkeypatch.setattr(fast, "_SIZES", 1)
+    monkeypatch.setattr(live_rows, "_WORK_FOR_A_SIZE", 1)
+    monkeypatch.setattr(live_rows, "_MOST_SIZES", 1)
     settings, model, codec, state = setting("released", scenes)
     batch = TrainingBatches(scenes.split("train"), codec, 4, 2, (0,), Shard())(0)
     optimizer = Optimizer(

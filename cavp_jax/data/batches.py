@@ -66,8 +66,9 @@ class TrainingBatches:
         first = corpus.image_starts[images]
         counts = np.where(images < 0, 0, corpus.image_starts[images + 1] - first)
         picks = np.tile(np.arange(self.rows), (len(images), 1))
+        random = np.random.RandomState(0)
         for i in np.flatnonzero(counts > self.rows):
-            random = np.random.RandomState([*self.seed, epoch, images[i]])
+            random.seed([*self.seed, epoch, images[i]])  # Ten times as fast as making a new one.
             picks[i] = random.permutation(counts[i])[: self.rows]
         captions = np.where(picks < counts[:, None], first[:, None] + picks, -1).astype(np.int32)
         targets = self.codec.targets(corpus, captions)

@@ -41,7 +41,8 @@ class SplitDecoder:
             bound = bind(model, variables, precision)
             return generate(bound, Regions(*regions), decoder, fold(seeds, images))[0].tokens[:, 0]
 
-        self.program, self._size, self._seed = devices.Parallel(run), batch_size, seed
+        self.program = devices.Parallel(run, model.output_width)
+        self._size, self._seed = batch_size, seed
 
     def __call__(self, variables: PyTree, split: Split) -> Decoded:
         """`variables` are replicated. Every host gets all the captions."""

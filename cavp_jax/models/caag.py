@@ -62,14 +62,14 @@ class CAAG(Model):
 
     def setup(self) -> None:
         self.semantic = Attention(self.attention)
-        self.lstm = LSTM(self.width)  # LSTM₃
-        self.input_share = share(self.width)
+        self.lstm = LSTM(self.output_width)  # LSTM₃
+        self.input_share = share(self.output_width)
         self.classifier = Linear(
             self.classes, bias=not self.residual, per_row=True, starts_at_zero=self.residual
         )
 
     @property
-    def width(self) -> int:
+    def output_width(self) -> int:
         assert self.primary.output_width
         return self.primary.output_width
 
@@ -110,7 +110,7 @@ class CAAG(Model):
 
     def initial_state(self, memory: Memory, shape: tuple[int, ...], steps: int) -> State:
         primary = self.primary.initial_state(memory.primary, shape, steps)
-        return State(primary, LSTMState.zeros(*shape, self.width) if memory.draft else None)
+        return State(primary, LSTMState.zeros(*shape, self.output_width) if memory.draft else None)
 
     # The auxiliary network is `attend`, then `advance`. `step` runs them at one position. `unroll`
     # runs `attend` at all positions at once, since it does not depend on LSTM₃.

@@ -31,11 +31,10 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, PyTree
 
 from cavp_jax.models import journal
+from cavp_jax.models.live_rows import Live, Rows, kernel_gradient, row_product
 
 State = TypeVar("State")
 Result = TypeVar("Result")
-Rows = Float[Array, "rows width"]
-Live = Bool[Array, " rows"] | None
 Tap = tuple[Array, Array]
 Bias = Float[Array, " width"] | None
 
@@ -45,11 +44,6 @@ _KEPT = "fast_kept"
 _WORTH_STORING = jax.checkpoint_policies.save_from_both_policies(
     jax.checkpoint_policies.save_only_these_names(_KEPT), jax.checkpoint_policies.dots_saveable
 )
-
-# Below this many multiply-adds, gathering the live rows costs more than it saves.
-_WORTH_SKIPPING = 10**8
-# Shapes are static, so the number of live rows is rounded up to one of this many sizes.
-_SIZES = 8
 
 
 def product(
@@ -154,67 +148,22 @@ def scan(
     return journal.scan(repeated, state, (inputs, live, taps))
 
 
-def _dot(a: Array, b: Array, axes: tuple[int, int]) -> Array:
-    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else lax.Precision.DEFAULT
-    contract = ((axes[0],), (axes[1],))
-    return lax.dot_general(a, b, (contract, ((), ())), precision, jnp.float32)
-
-
-def _packed(live: Array, work: Callable[[Array], Array]) -> Array:
-    """`work(indices)` for the shortest allowed list of rows that starts with all the live ones."""
-    order = jnp.argsort(~live, stable=True)
-    sizes = sorted({math.ceil(len(live) * i / _SIZES) for i in range(_SIZES + 1)})
-    branches = [lambda order, size=size: work(order[:size]) for size in sizes]
-    return lax.switch(jnp.sum(jnp.array(sizes) < live.sum()), branches, order)
-
-
-def _row_product(x: Rows, kernel: Array, axis: int, live: Live) -> Rows:
-    """Contracts each row of `x` with an axis of the kernel."""
-
-    def everything() -> Rows:
-        return _dot(x, kernel, (1, axis))
-
-    if live is None or len(x) * kernel.size < _WORTH_SKIPPING:
-        return everything()
-
-    def some(rows: Array) -> Rows:
-        y = jnp.zeros((len(x), kernel.shape[1 - axis]), jnp.float32)
-        return y.at[rows].set(_dot(x[rows], kernel, (1, axis)), unique_indices=True)
-
-    return lax.platform_dependent(cpu=lambda: _packed(live, some), default=everything)
-
-
-def _kernel_gradient(x: Rows, dy: Rows, live: Live) -> Array:
-    """Xᵀ dY. A row that does not matter has dy = 0, so leaving it out is exact."""
-
-    def everything() -> Array:
-        return _dot(x, dy, (0, 0))
-
-    def some(rows: Array) -> Array:
-        return _dot(x[rows], dy[rows], (0, 0))
-
-    if live is None or x.size * dy.shape[1] < _WORTH_SKIPPING:
-        return everything().astype(x.dtype)
-    gradient = lax.platform_dependent(cpu=lambda: _packed(live, some), default=everything)
-    return gradient.astype(x.dtype)
-
-
 @jax.custom_vjp
 def _product(x: Rows, kernel: Array, live: Live, tap: Tap | None) -> Rows:
-    return _row_product(x.astype(kernel.dtype), kernel, 0, live)
+    return row_product(x.astype(kernel.dtype), kernel, 0, live)
 
 
 def _product_forward(x: Rows, kernel: Array, live: Live, tap: Tap | None) -> tuple[Rows, tuple]:
     x = x.astype(kernel.dtype)
-    return _row_product(x, kernel, 0, live), (x, kernel, live, None if tap is None else ())
+    return row_product(x, kernel, 0, live), (x, kernel, live, None if tap is None else ())
 
 
 def _product_backward(saved: tuple, dy: Rows) -> tuple:
     x, kernel, live, tapped = saved
     dy = dy.astype(kernel.dtype)
-    dx = _row_product(dy, kernel, 1, live)
+    dx = row_product(dy, kernel, 1, live)
     if tapped is None:
-        return dx, _kernel_gradient(x, dy, live), None, None
+        return dx, kernel_gradient(x, dy, live), None, None
     return dx, None, None, (x, dy)
 
 
@@ -237,7 +186,7 @@ def _taps_backward(shape: tuple[int, int], saved: tuple, stacks: Tap) -> tuple[A
     bias, live = saved
     x, dy = (stack.reshape(math.prod(shape), -1) for stack in stacks)
     of_bias = None if bias is None else dy.sum(0, dtype=bias.dtype)
-    return _kernel_gradient(x, dy, live), of_bias, None
+    return kernel_gradient(x, dy, live), of_bias, None
 
 
 _taps.defvjp(_taps_forward, _taps_backward)

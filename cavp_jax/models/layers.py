@@ -136,9 +136,11 @@ def blend(
     weights: Float[Array, "images rows items"], values: Float[Array, "images *rows items width"]
 ) -> Float[Array, "images rows width"]:
     """Σᵢ αᵢ qᵢ, for items that belong to the image or to each row."""
-    if values.ndim == 3:
-        return fast.keep(jnp.einsum("bnk,bkh->bnh", weights, values))
-    return (weights[..., None] * values).sum(2)
+    if values.ndim == 4:
+        return (weights[..., None] * values).sum(2)
+    if weights.shape[1] == 1:  # As a product, one row would take a CPU five times as long.
+        return fast.keep((weights[..., None] * values[:, None]).sum(2))
+    return jnp.einsum("bnk,bkh->bnh", weights, values)
 
 
 def masked_mean(

@@ -98,9 +98,10 @@ class CrossEntropy(Phase):
     def __init__(self, setup: Setup, settings: CrossEntropyPhase) -> None:
         super().__init__(setup, settings, rows=settings.captions)
         self.steps = CrossEntropySteps(*self._shared, settings)
-        self.plain = devices.Parallel(self.steps.update, donate_first=True)
+        width = setup.model.output_width
+        self.plain = devices.Parallel(self.steps.update, width, donate_first=True)
         scheduled = functools.partial(self.steps.update, scheduled=True)
-        self.scheduled = devices.Parallel(scheduled, donate_first=True)
+        self.scheduled = devices.Parallel(scheduled, width, donate_first=True)
 
     def sampling(self, epoch: int) -> float:
         xe = self.settings
@@ -133,9 +134,10 @@ class SelfCritical(Phase):
         split, codec = setup.split, setup.codec
         decoder = Decoder(codec.limits.words, sentences=max(codec.limits.sentences, 1))
         self.steps = SelfCriticalSteps(*self._shared, settings, decoder)
-        self.sample = devices.Parallel(self.steps.sample)
-        self.greedy = devices.Parallel(self.steps.greedy)
-        self.update = devices.Parallel(self.steps.update, donate_first=True)
+        width = setup.model.output_width
+        self.sample = devices.Parallel(self.steps.sample, width)
+        self.greedy = devices.Parallel(self.steps.greedy, width)
+        self.update = devices.Parallel(self.steps.update, width, donate_first=True)
         self.rewards = {}
         for level in self.steps.levels:
             documents = split.corpus.by_image() if level == WHOLE else split.corpus.by_sentence()
@@ -161,7 +163,7 @@ class SelfCritical(Phase):
 
     def programs(self, state: TrainState, batch: Loaded, controls: Controls) -> list[Program]:
         inputs, episodes = (state, batch.device), {}
-        for level, samples in jax.eval_shape(self.sample, *inputs).items():
+        for level, samples in self.sample.mapped.trace(*inputs).out_info.items():
             reward: PyTree = jax.ShapeDtypeStruct(samples.live.shape, np.float32)
             episodes[level] = Episode(samples, reward, reward)
         rollouts = (

@@ -4,7 +4,7 @@ import functools
 import logging
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import huggingface_hub
 import jax
@@ -14,7 +14,7 @@ import safetensors
 from jaxtyping import Array, Bool, Float, UInt8
 from PIL import Image
 
-from cavp_jax import devices, files
+from cavp_jax import devices, files, processor
 from cavp_jax.errors import UserError
 from cavp_jax.settings import Precision
 from cavp_jax.vision import detr, layers, vit
@@ -84,7 +84,6 @@ def normalized(
     return jnp.where(real, pixels, 0), real[..., 0]
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def _regions(recipe: Recipe, weights: layers.Weights, canvases: Array) -> tuple[Array, Array]:
     pixels, real = normalized(recipe, canvases)
     with jax.default_matmul_precision("highest"):  # A GPU would round float32 otherwise.
@@ -92,6 +91,12 @@ def _regions(recipe: Recipe, weights: layers.Weights, canvases: Array) -> tuple[
             return detr.likeliest(detr.detr(weights, pixels, real), recipe.regions)
         network = vit.siglip if recipe.facts.network == "siglip" else vit.dinov2
         return vit.pool(network(weights, pixels), recipe.grid)
+
+
+@functools.cache
+def _compiled(recipe: Recipe) -> Callable[[layers.Weights, Array], tuple[Array, Array]]:
+    options = processor.options_for_large_matrices()
+    return jax.jit(functools.partial(_regions, recipe), compiler_options=options)
 
 
 class Extractor:
@@ -124,7 +129,7 @@ class Extractor:
         """The features and boxes of one batch, which is padded to `size` photographs."""
         padding = (size or self.batch_size(len(canvases))) - len(canvases)
         batch = jax.device_put(np.stack([*canvases, *[canvases[0]] * padding]), devices.sharding())
-        values, boxes = jax.device_get(_regions(self.recipe, self.weights, batch))
+        values, boxes = jax.device_get(_compiled(self.recipe)(self.weights, batch))
         return list(zip(values, boxes, strict=True))[: len(canvases)]
 
 

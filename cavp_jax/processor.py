@@ -1,0 +1,49 @@
+"""What suits this machine's CPU, where that is JAX's device: a precision and a matrix library."""
+
+import functools
+import pathlib
+from typing import Any
+
+import jax
+
+_DESCRIPTION = pathlib.Path("/proc/cpuinfo")
+# XLA's default library, YNNPACK, keeps the sums. Products and convolutions go to Eigen.
+_EIGEN_PRODUCTS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
+_WIDE = 512
+
+
+@functools.cache
+def instruction_sets() -> frozenset[str]:
+    """As Linux lists them for an x86 processor. Elsewhere there are none."""
+    lines = _DESCRIPTION.read_text().splitlines() if _DESCRIPTION.exists() else []
+    return frozenset(next((line.split() for line in lines if line.startswith("flags")), ()))
+
+
+def multiplies_bfloat16() -> bool:
+    """AMD's do from Zen 4 on, and Intel's Xeons from Sapphire Rapids on."""
+    return "avx512_bf16" in instruction_sets()
+
+
+def options_for_large_matrices() -> dict[str, Any]:
+    """With AVX2 and no AVX-512, Eigen multiplies them a fifth faster than XLA's default library.
+
+    On the processors that we have not compared them on, the default stays.
+    """
+    sets = instruction_sets()
+    suits = jax.default_backend() == "cpu" and "avx2" in sets and "avx512f" not in sets
+    return _EIGEN_PRODUCTS if suits and _has_option() else {}
+
+
+def compiler_options(width: int | None) -> dict[str, Any]:
+    """For a captioner of this width, if that is known. Eigen is slower for a narrow one."""
+    return options_for_large_matrices() if width and width >= _WIDE else {}
+
+
+@functools.cache
+def _has_option() -> bool:
+    """It is experimental, so a later XLA may lack it."""
+    try:
+        jax.jit(lambda: 0, compiler_options=_EIGEN_PRODUCTS).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
