@@ -109,6 +109,7 @@ def _rows(options: argparse.Namespace, folder: pathlib.Path) -> Iterator[Row]:
         shared = side.batch.regions._asdict() | {
             "tokens": side.batch.targets.tokens,
             "classes": workload.CLASSES,
+            "bfloat16": side.precision == "bfloat16",
         }
         with peer_for(name, shared.copy) as peer:
             for work_name, work in side.works(works):

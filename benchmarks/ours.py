@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.workload import Paced, make_vocabulary
-from cavp_jax import devices, recipes
+from cavp_jax import devices, processor, recipes
 from cavp_jax.config import make_config
 from cavp_jax.data.batches import prefetch
 from cavp_jax.data.codec import Codec
@@ -64,7 +64,8 @@ def matrix_peak(precision: str) -> float:
     """Operations a second in a large square product, on all devices."""
     size = 2048 if jax.default_backend() == "cpu" else 8192
     x = jax.random.normal(jax.random.key(0), (size, size), precision)
-    multiply, times = jax.jit(lambda x: jnp.dot(x, x, precision="highest")), []
+    options, times = processor.options_for_large_matrices(), []
+    multiply = jax.jit(lambda x: jnp.dot(x, x, precision="highest"), compiler_options=options)
     for _ in range(12):
         began = time.perf_counter()
         jax.block_until_ready([multiply(x) for _ in range(1 if size == 2048 else 8)])

@@ -163,6 +163,7 @@ def _model_works(data: Any, authors: bool) -> dict[str, Callable[[], float]]:
     batch = tuple(x.repeat_interleave(5, 0) for x in images) if authors else images
     truths = list(data["tokens"][..., :16])
 
+    @torch.autocast(device, enabled=False)
     def update(loss: Any, captions: Any) -> float:
         optimizer.zero_grad()
         loss.backward()
@@ -196,7 +197,9 @@ def _model_works(data: Any, authors: bool) -> dict[str, Callable[[], float]]:
         captions, _ = model.eval()(*images, opt={"beam_size": 5, "sample_n": 1}, mode="sample_beam")
         return (captions != 0).sum(-1).float().mean().item()
 
-    return {"xe_step": xe_step, "scst_step": scst_step, "beam": beam}
+    in_precision = torch.autocast(device, torch.bfloat16, enabled=bool(data["bfloat16"]))
+    works = {"xe_step": xe_step, "scst_step": scst_step, "beam": beam}
+    return {name: in_precision(work) for name, work in works.items()}
 
 
 def _serve(checkout: pathlib.Path, work: str) -> None:

@@ -70,6 +70,7 @@ class PhotoWork:
         model = reference(recipe).to(device)
 
         @torch.inference_mode()
+        @torch.autocast(device, torch.bfloat16, enabled=self.extractor.precision == "bfloat16")
         def timed(work: str) -> dict[str, float]:
             began = time.perf_counter()
             for _ in range(3):

@@ -3,6 +3,7 @@
 import functools
 import os
 import pathlib
+import typing
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,9 +13,11 @@ from jaxtyping import PyTree
 
 from cavp_jax import processor
 from cavp_jax.data.batches import Shard
+from cavp_jax.errors import UserError
 from cavp_jax.models.protocol import DEVICE_AXIS
 from cavp_jax.settings import Precision
 
+PRECISION_VARIABLE = "CAVP_JAX_PRECISION"
 _GPU_FILES = ("/dev/nvidia0", "/dev/nvidiactl")
 _PCI_DEVICES = "/sys/bus/pci/devices"
 _GOOGLE = 0x1AE0
@@ -29,12 +32,18 @@ def use_compilation_cache(folder: str) -> None:
 
 
 def precision(wanted: Precision = "auto") -> Precision:
-    """Of products: bfloat16 where the device multiplies in it, unless one is named."""
-    if wanted != "auto":
-        return wanted
+    """Of products: bfloat16 where the device multiplies in it, unless one is named.
+
+    The environment can name one for the commands that take no config, such as `prepare`.
+    """
+    named: Any = (os.environ.get(PRECISION_VARIABLE) or "auto") if wanted == "auto" else wanted
+    if named not in typing.get_args(Precision):
+        raise UserError(f"{PRECISION_VARIABLE} is {named!r}. Use float32, bfloat16 or auto.")
+    if named != "auto":
+        return named
     device = jax.local_devices()[0]
     if device.platform == "cpu":
-        return "float32"
+        return "bfloat16" if processor.multiplies_bfloat16() else "float32"
     return accelerator_precision(str(getattr(device, "compute_capability", "")))
 
 

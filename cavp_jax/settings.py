@@ -180,7 +180,7 @@ class Evaluation(Section):
 
 
 class Runtime(Section):
-    # Of products. auto is bfloat16 on a TPU or a recent GPU, else float32.
+    # Of products. auto is bfloat16 on a TPU, and on a GPU or CPU that has it; else float32.
     precision: Precision = "auto"
     accumulate: Count = 1  # Split each device's batch into this many parts, to save memory.
     checkpoint_minutes: float = 10.0  # Besides the end of each epoch.

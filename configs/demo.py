@@ -13,4 +13,6 @@ from cavp_jax.config import make_config
 
 
 def get_config() -> ConfigDict:
-    return make_config(recipes.DEMO, {"label": "demo", "data.max_words": 12})
+    # A scene's captions say much the same, so two of them a step are enough.
+    quick = {"xe.captions": 2, "scst": {"epochs": 2, "samples": 3}}
+    return make_config(recipes.DEMO, quick, {"label": "demo", "data.max_words": 12})

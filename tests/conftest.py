@@ -6,6 +6,7 @@ import tempfile
 
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["CAVP_JAX_PRECISION"] = "float32"  # So that results do not depend on the processor.
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 # Quick compilation matters more here than quick code.
 os.environ["XLA_FLAGS"] = (

@@ -5,7 +5,7 @@ import logging
 import shlex
 from typing import TYPE_CHECKING
 
-from cavp_jax.cli import common, inputs
+from cavp_jax.cli import common, inputs, process
 from cavp_jax.errors import UserError
 from cavp_jax.settings import Data
 
@@ -55,6 +55,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    if options.images:
+        process.keep_freed_memory()
     from cavp_jax import files
     from cavp_jax.data.captions import read_captions
     from cavp_jax.data.fields import SPLITS

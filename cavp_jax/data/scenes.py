@@ -2,19 +2,19 @@
 
 A region's features encode its object's kind, colour, size and place, plus noise. Captions name
 the two large objects and how they stand; paragraphs give a sentence to each large object. Small
-objects are clutter. The scenes are written as ordinary caption and feature files.
+objects are clutter.
 """
 
 import json
 import pathlib
-import tempfile
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import h5py
 import numpy as np
 
 from cavp_jax.data.captions import Caption, Entry
-from cavp_jax.data.feature_files import read_features
+from cavp_jax.data.features import Features
 from cavp_jax.data.prepare import prepare
 from cavp_jax.files import PathLike
 
@@ -68,32 +68,39 @@ def split_of(index: int) -> str:
     return {0: "val", 1: "test"}.get(index % 10, "train")
 
 
+def _generate(images: int, paragraphs: bool, seed: int) -> Iterator[tuple[Entry, Features]]:
+    """A tenth of the scenes are val, and a tenth test."""
+    random = np.random.RandomState(seed)
+    codes = [random.randn(n, WIDTH) for n in (len(KINDS), len(COLOURS), len(PLACES), 2, 2)]
+    for index in range(images):
+        things = _scene(random, random.randint(1, 5) if paragraphs else 2)
+        describe, count = (_paragraph, 1) if paragraphs else (_caption, random.randint(4, 7))
+        key = f"scene{index:05}"
+        captions = [Caption(describe(random, things)) for _ in range(count)]
+        traits = np.array(things)[random.permutation(len(things))]
+        values = sum(code[column] for code, column in zip(codes, traits.T, strict=True))
+        values = (values + 0.5 * random.randn(len(traits), WIDTH)).astype(np.float16)
+        centres = (traits[:, 2:4] + 0.5) / (len(PLACES), 2)
+        half = np.where(traits[:, 4:], 0.1, 0.03)
+        boxes = np.hstack([centres - half, centres + half]).astype(np.float32)
+        yield Entry(key, captions, split_of(index)), Features(key, key, values, boxes)
+
+
 def write_scenes(
     folder: pathlib.Path, images: int, paragraphs: bool = False, seed: int = 0
-) -> dict[str, Entry]:
-    """Writes captions.json and features.h5. A tenth of the scenes are val, and a tenth test."""
-    random, records, entries = np.random.RandomState(seed), [], {}
-    codes = [random.randn(n, WIDTH) for n in (len(KINDS), len(COLOURS), len(PLACES), 2, 2)]
+) -> None:
+    """Writes captions.json and features.h5, as a user might hold them."""
+    records = []
     with h5py.File(folder / "features.h5", "w") as h5:
-        for index in range(images):
-            things = _scene(random, random.randint(1, 5) if paragraphs else 2)
-            describe, count = (_paragraph, 1) if paragraphs else (_caption, random.randint(4, 7))
-            key, split = f"scene{index:05}", split_of(index)
-            captions = [describe(random, things) for _ in range(count)]
-            records.append({"image": key, "split": split, "caption": captions})
-            entries[key] = Entry(key, [*map(Caption, captions)], split)
-            traits = np.array(things)[random.permutation(len(things))]
-            values = sum(code[column] for code, column in zip(codes, traits.T, strict=True))
-            h5[f"{key}_features"] = np.float16(values + 0.5 * random.randn(len(traits), WIDTH))
-            centres = (traits[:, 2:4] + 0.5) / (len(PLACES), 2)
-            half = np.where(traits[:, 4:], 0.1, 0.03)
-            h5[f"{key}_boxes"] = np.float32(np.hstack([centres - half, centres + half]))
+        for entry, features in _generate(images, paragraphs, seed):
+            texts = [caption.text for caption in entry.captions]
+            records.append({"image": features.key, "split": entry.split, "caption": texts})
+            h5[f"{features.key}_features"] = features.values
+            h5[f"{features.key}_boxes"] = features.boxes
     (folder / "captions.json").write_text(json.dumps(records))
-    return entries
 
 
 def prepare_scenes(out: PathLike, images: int, paragraphs: bool) -> None:
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = pathlib.Path(temporary)
-        entries = write_scenes(folder, images, paragraphs)
-        prepare(entries, read_features([folder / "features.h5"]), out, paragraphs=paragraphs)
+    scenes = list(_generate(images, paragraphs, seed=0))
+    entries = {features.key: entry for entry, features in scenes}
+    prepare(entries, (features for _, features in scenes), out, paragraphs=paragraphs)

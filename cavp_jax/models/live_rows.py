@@ -45,8 +45,11 @@ def _sizes(live: Live, work_for_a_row: int) -> tuple[int, ...]:
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _row_product(x: Rows, kernel: Array, live: Live, axis: int, sizes: tuple[int, ...]) -> Rows:
     def multiply(x: Rows) -> Rows:
-        """A CPU's library is slow to read a kernel sideways, so the smaller matrix is turned."""
-        if axis == 0 or len(x) > len(kernel):
+        """A CPU is slow to read a kernel sideways, so the smaller matrix is turned instead.
+
+        Not in bfloat16, where XLA would then multiply in float32.
+        """
+        if axis == 0 or len(x) > len(kernel) or kernel.dtype != jnp.float32:
             return _dot(x, kernel, (1, axis))
         turned = _dot(kernel, lax.optimization_barrier(x.T), (1, 0))
         return lax.optimization_barrier(turned).T

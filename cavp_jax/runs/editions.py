@@ -5,7 +5,7 @@ here. Changes to `decode` and the like, with which any run may resume, need no e
 """
 
 import logging
-from typing import Any
+from typing import Any, NamedTuple
 
 from etils import epath
 from ml_collections import ConfigDict
@@ -14,15 +14,24 @@ from cavp_jax.config import flatten, make_config
 from cavp_jax.errors import some
 from cavp_jax.runs.run import MANIFEST, Run
 
-# By the edition that brought them: a field, its former value and its new one.
-_CHANGES: dict[int, list[tuple[str, Any, Any]]] = {
-    2: [
-        ("evaluation.validation_beam", 1, 0),
-        ("caag.residual", False, True),
-        ("scst.draft", "target", "greedy"),
-        ("scst.sampler", "random", "beam"),
-    ],
-}
+
+class _Change(NamedTuple):
+    edition: int  # The one that brought it.
+    field: str
+    former: Any
+    new: Any
+    label: str = ""  # Of the config that changed, if it was only one.
+
+
+_CHANGES = [
+    _Change(2, "evaluation.validation_beam", 1, 0),
+    _Change(2, "caag.residual", False, True),
+    _Change(2, "scst.draft", "target", "greedy"),
+    _Change(2, "scst.sampler", "random", "beam"),
+    _Change(3, "xe.captions", 5, 2, label="demo"),
+    _Change(3, "scst.samples", 5, 3, label="demo"),
+    _Change(3, "scst.epochs", 4, 2, label="demo"),
+]
 
 
 def as_begun(config: ConfigDict, folder: epath.Path) -> ConfigDict:
@@ -33,9 +42,10 @@ def as_begun(config: ConfigDict, folder: epath.Path) -> ConfigDict:
     stored, asked = dict(flatten(run.config)), dict(flatten(config))
     kept = {
         field: former
-        for edition, changes in _CHANGES.items()
-        for field, former, new in changes
-        if edition > run.edition and (stored.get(field), asked.get(field)) == (former, new)
+        for edition, field, former, new, label in _CHANGES
+        if edition > run.edition
+        and label in ("", run.config.label)
+        and (stored.get(field), asked.get(field)) == (former, new)
     }
     if kept:
         values = some((f"{field}={value}" for field, value in kept.items()), len(kept))

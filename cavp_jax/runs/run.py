@@ -26,7 +26,7 @@ from cavp_jax.runs.checkpoints import Checkpoints
 from cavp_jax.settings import Data, Settings
 
 FORMAT = 3
-EDITION = 2  # Of the bundled configs: see editions.py.
+EDITION = 3  # Of the bundled configs: see editions.py.
 MANIFEST = "run.json"
 WEIGHTS = "model.safetensors"  # An export has this in place of checkpoints.
 
