@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
 Keys = Float[Array, "*#rows items width"]
@@ -24,14 +23,12 @@ def _forward(keys: Keys, query: Query, w: Vector) -> tuple[Scores, tuple]:
 def _backward(saved: tuple[Keys, Query, Vector], of_scores: Scores) -> tuple[Keys, Query, Vector]:
     keys, query, w = saved
     weight = of_scores[..., None]
-
-    def tanh() -> Array:
-        """The barrier keeps XLA from writing one to memory for all three sums to read."""
-        return jnp.tanh(lax.optimization_barrier(query)[..., None, :] + keys)
-
-    of_keys = _sum_to(keys.shape, weight * (1 - tanh() ** 2))
-    of_query = _sum_to(query.shape, (weight * (1 - tanh() ** 2)).sum(-2))
-    of_w = (weight * tanh()).sum(-2).reshape(-1, len(w)).sum(0)
+    q = query[..., None, :]
+    # The sign does not matter under a square. Spelt alike, the three tanh would be one array that
+    # XLA writes to memory; spelt differently, each is computed inside its sum.
+    of_keys = _sum_to(keys.shape, weight * (1 - jnp.tanh(-q - keys) ** 2))
+    of_query = _sum_to(query.shape, (weight * (1 - jnp.tanh(-keys - q) ** 2)).sum(-2))
+    of_w = (weight * jnp.tanh(q + keys)).sum(-2).reshape(-1, len(w)).sum(0)
     return _times(w, of_keys), _times(w, of_query), of_w
 
 

@@ -13,6 +13,12 @@ def _at(values: Float[Array, "*tokens classes"], index: Int[Array, "*tokens"]) -
     return jnp.where(chosen, values, 0).sum(-1)
 
 
+def _in_one_column(logits: Float[Array, "*tokens classes"], *others: Array) -> list[Array]:
+    """With one axis of tokens. With three, XLA transposes the logits' gradient in memory."""
+    flat = (jnp.broadcast_to(other, logits.shape[:-1]).ravel() for other in others)
+    return [logits.reshape(-1, logits.shape[-1]), *flat]
+
+
 def cross_entropy(
     logits: Float[Array, "*tokens classes"],
     targets: Int[Array, "*tokens"],
@@ -20,6 +26,7 @@ def cross_entropy(
     smoothing: float = 0.0,
 ) -> Scalar:
     """CAVP's Eq. 21. Label smoothing spreads its mass evenly over the wrong classes."""
+    logits, targets, mask = _in_one_column(logits, targets, mask)
     expected = right = _at(logits, targets)
     if smoothing:
         wrong = (logits.sum(-1) - right) / (logits.shape[-1] - 1)
@@ -34,6 +41,7 @@ def policy_gradient(
     advantage: Float[Array, "*#tokens"],
 ) -> Scalar:
     """−Σ A log π(y), whose gradient is CAVP's Eq. 23, and CAAG's Eqs. 11 and 12."""
+    logits, samples, mask, advantage = _in_one_column(logits, samples, mask, advantage)
     log_probs = _at(logits, samples) - jax.nn.logsumexp(logits, axis=-1)
     return -jnp.where(mask, advantage * log_probs, 0).sum()
 
