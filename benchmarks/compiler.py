@@ -1,6 +1,7 @@
 """What XLA's GPU compiler makes of a config's programs. These are counts, and need no GPU."""
 
 import argparse
+import functools
 import math
 import pathlib
 import re
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from benchmarks.workload import CLASSES, PARAGRAPH_CLASSES
 from cavp_jax import devices
@@ -21,6 +23,8 @@ from cavp_jax.inference.decoders import make_decoder
 from cavp_jax.inference.splits import SplitDecoder
 from cavp_jax.settings import Settings
 from cavp_jax.training.steps import Controls
+from cavp_jax.vision import backbones, layers
+from cavp_jax.vision.recipe import Recipe
 
 PROGRAMS = ("xe_step", "sample", "greedy", "scst_update", "beam")
 
@@ -145,37 +149,59 @@ def count(
         facts = DataFacts("", images, *shape, paragraphs=paragraphs)
         programs = _programs(Rehearsal(settings, facts, pathlib.Path(folder, "data"), target))
     for name in (name for name in names if name in programs):
-        compiled = target.compile(programs[name])
-        counts = Counts(hlo := compiled.as_text() or "")
-        if keep:
-            (keep / f"{name}.hlo").write_text(hlo)
-        yield {
-            "program": name,
-            "memory_bytes": devices.memory_of(compiled),
-            "kernels": counts.kernels(counts.entry),
-            "traffic_bytes": counts.traffic(counts.entry, settings.data.max_words + 1),
-        }
+        yield _row(name, target.compile(programs[name]), settings.data.max_words + 1, keep)
+
+
+def count_backbone(name: str, target: Target, keep: pathlib.Path | None = None) -> dict[str, Any]:
+    """One device's batch of photographs. The weights are downloaded, for their shapes."""
+    recipe = Recipe.of(name)
+    weights = layers.with_kernels_in(target.precision("auto"), backbones.load_weights(recipe))
+    photos, side = backbones.PHOTOS_FOR_A_DEVICE["accelerator"], recipe.facts.pixels
+    arguments = jax.tree.map(lambda x: x[None], (weights, np.zeros((photos, side, side, 4), "u1")))
+    function = devices.Parallel(functools.partial(backbones.regions_of, recipe))
+    return _row("extract", target.compile(devices.Program(function, arguments)), 1, keep)
+
+
+def _row(
+    name: str, compiled: jax.stages.Compiled, steps: int, keep: pathlib.Path | None
+) -> dict[str, Any]:
+    counts = Counts(hlo := compiled.as_text() or "")
+    if keep:
+        (keep / f"{name}.hlo").write_text(hlo)
+    return {
+        "program": name,
+        "memory_bytes": devices.memory_of(compiled),
+        "kernels": counts.kernels(counts.entry),
+        "traffic_bytes": counts.traffic(counts.entry, steps),
+    }
+
+
+def _show(title: str, row: dict[str, Any]) -> None:
+    outside, *inside = row["kernels"]
+    print(
+        f"{title:20} {row['program']:12} {row['memory_bytes'] / 2**30:5.2f} GiB"
+        f"  {row['traffic_bytes'] / 1e9:5.1f} GB read and written"
+        f"  kernels: {outside} outside the loops, {inside} in a pass through each",
+        flush=True,
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compiler", description=__doc__)
-    parser.add_argument("configs", nargs="+", metavar="CONFIG")
+    parser.add_argument("configs", nargs="*", metavar="CONFIG")
+    parser.add_argument("--backbones", nargs="+", default=[], metavar="NAME")
     parser.add_argument("--target", choices=TARGETS, default="h100")
     parser.add_argument("--programs", nargs="+", choices=PROGRAMS, default=list(PROGRAMS))
     parser.add_argument("--keep", type=pathlib.Path, metavar="FOLDER", help="for the HLO")
     options = parser.parse_args()
     process.load_gpu_compiler()
+    target = TARGETS[options.target]
     for config in options.configs:
-        settings, target = Settings.of(load_config(config)), TARGETS[options.target]
-        for row in count(settings, target, options.programs, options.keep):
-            outside, *inside = row["kernels"]
-            print(
-                f"{config:20} {row['program']:12} {row['memory_bytes'] / 2**30:5.2f} GiB"
-                f"  {row['traffic_bytes'] / 1e9:5.1f} GB read and written"
-                f"  kernels: {outside} outside the loops, {inside} in a pass through each",
-                flush=True,
-            )
+        for row in count(Settings.of(load_config(config)), target, options.programs, options.keep):
+            _show(config, row)
         jax.clear_caches()
+    for name in options.backbones:
+        _show(name, count_backbone(name, target, options.keep))
 
 
 if __name__ == "__main__":

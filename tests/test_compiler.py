@@ -104,3 +104,12 @@ def test_every_program_compiles_and_fits_a_t4(config):
     memory = [float(gib) for gib in re.findall(r"([\d.]+) GiB", said)]
     assert len(memory) >= 4
     assert max(memory) < 0.9 * 0.75 * 15
+
+
+@pytest.mark.slow
+@needs_compiler
+@pytest.mark.parametrize("target", ["t4", "h100"])
+def test_the_backbones_compile(target):
+    names = ["dinov2", "siglip", "detr"]
+    said = python("-m", "benchmarks.compiler", "--backbones", *names, "--target", target)
+    assert re.findall(r"(\w+) +extract", said) == names

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import CLASSES, random_regions, random_tokens, tiny
 
-from cavp_jax.decoding.beam import Beam
+from cavp_jax.decoding.beam import Beam, _one_by_one
 from cavp_jax.decoding.constraints import Constraints
 from cavp_jax.decoding.generate import Decoder, Sampling, force, generate, write
 from cavp_jax.decoding.paragraph import Captions
@@ -272,3 +272,11 @@ def test_an_ensemble_averages_probabilities():
         captions, scores = decode(model, variables, decoder)
         results.append(np.exp(np.take_along_axis(scores, captions.tokens[..., 0].argsort(), 1)))
     np.testing.assert_allclose(results[2], (results[0] + results[1]) / 2, atol=1e-6)
+
+
+def test_a_tpus_likeliest_words_are_top_ks_with_ties_and_bans():
+    scores = np.random.RandomState(0).randint(6, size=(4, 3, 9)).astype("f4")
+    scores[scores < 3] = -np.inf
+    (best, words), (wanted, wanted_words) = _one_by_one(scores, 5), jax.lax.top_k(scores, 5)
+    np.testing.assert_array_equal(best, wanted)
+    np.testing.assert_array_equal(words[np.isfinite(best)], wanted_words[np.isfinite(best)])

@@ -234,8 +234,12 @@ def plain_additive_scores(keys, query, w):
 @pytest.mark.parametrize(
     ("key_rows", "query_rows"), [((2, 1), (2, 3)), ((2, 3), (2, 3)), ((), (3,)), ((2, 3), (2, 1))]
 )
+@pytest.mark.parametrize("branch", ["cpu", "default"])
 @jax.numpy_rank_promotion("allow")
-def test_additive_scores_have_the_plain_gradient_however_they_broadcast(key_rows, query_rows):
+def test_additive_scores_have_the_plain_gradient_however_they_broadcast(
+    key_rows, query_rows, branch, monkeypatch
+):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda **branches: branches[branch]())
     random = np.random.default_rng(0)
     arrays = [random.normal(size=shape) for shape in ((*key_rows, 4, 5), (*query_rows, 5), 5)]
 

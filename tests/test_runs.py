@@ -23,6 +23,7 @@ from cavp_jax.data.scenes import write_scenes
 from cavp_jax.files import sole_writer
 from cavp_jax.inference.splits import score_split
 from cavp_jax.runs import checkpoints
+from cavp_jax.runs.editions import as_begun
 from cavp_jax.runs.logs import MetricsLog, read_metrics
 from cavp_jax.runs.run import Run
 from cavp_jax.settings import Settings
@@ -434,6 +435,15 @@ def test_a_run_that_began_under_an_earlier_config_resumes_under_that(config, run
         train_and_evaluate(newer, run)
         assert (Run(run).config.scst.sampler, Run(run).edition) == ("random", 1)
     assert "keeps what it began with: evaluation.validation_beam=1" in logged.text
+
+
+@pytest.mark.parametrize(("label", "samples"), [("demo", 5), ("mine", 3)])
+def test_a_change_to_the_demo_is_undone_for_an_earlier_demo_alone(label, samples, run):
+    as_first_edition(run, scst={"samples": 5})
+    manifest = json.loads((run / "run.json").read_text())
+    manifest["config"]["label"] = label
+    (run / "run.json").write_text(json.dumps(manifest))
+    assert as_begun(load_config("demo"), run).scst.samples == samples
 
 
 @pytest.mark.parametrize(("score", "shuffled"), [(0.0, 0.0), (0.21, 0.2), (0.6, 0.2)])

@@ -67,6 +67,23 @@ def _best(hypotheses: Hypotheses, count: int) -> Hypotheses:
     return take_rows(hypotheses, lax.top_k(hypotheses.score, count)[1])
 
 
+def _likeliest(scores: Scores, count: int) -> tuple[Array, Array]:
+    """Each row's best scores and their words. A TPU is slow to sort a vocabulary."""
+    return lax.platform_dependent(
+        tpu=lambda: _one_by_one(scores, count), default=lambda: tuple(lax.top_k(scores, count))
+    )
+
+
+def _one_by_one(scores: Scores, count: int) -> tuple[Array, Array]:
+    def take_best(left: Scores, _: None) -> tuple[Scores, tuple[Array, Array]]:
+        word = left.argmax(-1)
+        taken = jax.nn.one_hot(word, left.shape[-1], dtype=bool)
+        return jnp.where(taken, -jnp.inf, left), (left.max(-1), word)
+
+    _, (best, words) = lax.scan(take_best, scores, length=count)
+    return jnp.moveaxis(best, 0, -1), jnp.moveaxis(words, 0, -1)
+
+
 def _extend(
     beam: Beam, so_far: Float[Array, "images size"], scores: Scores
 ) -> tuple[Rows, Rows, Array]:
@@ -76,7 +93,7 @@ def _extend(
     penalty, wanted = jnp.zeros((images, 1, classes)), min(width, classes)
     for first in range(0, beam.size, width):
         group = slice(first, first + width)
-        best, candidates = lax.top_k(scores[:, group] - penalty, wanted)
+        best, candidates = _likeliest(scores[:, group] - penalty, wanted)
         total, index = lax.top_k((so_far[:, group, None] + best).reshape(images, -1), width)
         words = jnp.take_along_axis(candidates.reshape(images, -1), index, axis=1)
         if beam.groups > 1:  # The penalty steers the choice; the score stays a log-probability.
@@ -132,8 +149,9 @@ def beam_search(
         tokens = jnp.zeros((images, rows, steps), jnp.int32)
         return Hypotheses(tokens, jnp.full((images, rows), -jnp.inf, jnp.float32))
 
-    zeros = jnp.zeros((images, beam.size), jnp.int32)
+    words = jnp.zeros((images, beam.size), jnp.int32)
+    state = jax.tree.map(lambda x: jnp.repeat(x, beam.size, axis=1), start.state)
     leads = start.live & (jnp.arange(beam.size) % (beam.size // beam.groups) == 0)[None]
     alive = empty(beam.size)._replace(score=jnp.where(leads, jnp.float32(0), -jnp.inf))
-    first = _Search(jnp.int32(0), take_rows(start.state, zeros), zeros, alive, empty(beam.n_best))
+    first = _Search(jnp.int32(0), state, words, alive, empty(beam.n_best))
     return lax.while_loop(lambda now: jnp.isfinite(now.alive.score).any(), advance, first).finished

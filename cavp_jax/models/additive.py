@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 Keys = Float[Array, "*#rows items width"]
@@ -22,14 +23,24 @@ def _forward(keys: Keys, query: Query, w: Vector) -> tuple[Scores, tuple]:
 
 def _backward(saved: tuple[Keys, Query, Vector], of_scores: Scores) -> tuple[Keys, Query, Vector]:
     keys, query, w = saved
-    weight = of_scores[..., None]
-    q = query[..., None, :]
-    # The sign does not matter under a square. Spelt alike, the three tanh would be one array that
-    # XLA writes to memory; spelt differently, each is computed inside its sum.
-    of_keys = _sum_to(keys.shape, weight * (1 - jnp.tanh(-q - keys) ** 2))
-    of_query = _sum_to(query.shape, (weight * (1 - jnp.tanh(-keys - q) ** 2)).sum(-2))
-    of_w = (weight * jnp.tanh(q + keys)).sum(-2).reshape(-1, len(w)).sum(0)
-    return _times(w, of_keys), _times(w, of_query), of_w
+    weight, q = of_scores[..., None], query[..., None, :]
+
+    def sums(for_keys: Array, for_query: Array, of_w: Vector) -> tuple[Keys, Query, Vector]:
+        of_keys = _sum_to(keys.shape, weight * (1 - for_keys**2))
+        of_query = _sum_to(query.shape, (weight * (1 - for_query**2)).sum(-2))
+        return _times(w, of_keys), _times(w, of_query), of_w
+
+    def with_one_tanh() -> tuple[Keys, Query, Vector]:
+        tanh = jnp.tanh(q + keys)
+        return sums(tanh, tanh, jnp.tensordot(of_scores, tanh, of_scores.ndim))
+
+    def with_a_tanh_in_each_sum() -> tuple[Keys, Query, Vector]:
+        """Spelt alike, they would be one array in memory. Under a square, the sign is nothing."""
+        of_w = (weight * jnp.tanh(q + keys)).sum(-2).reshape(-1, len(w)).sum(0)
+        return sums(jnp.tanh(-q - keys), jnp.tanh(-keys - q), of_w)
+
+    # A CPU is short of arithmetic, and an accelerator of bandwidth.
+    return lax.platform_dependent(cpu=with_one_tanh, default=with_a_tanh_in_each_sum)
 
 
 def _times(w: Vector, x: Float[Array, "*any width"]) -> Float[Array, "*any width"]:

@@ -30,7 +30,7 @@ Extracted = tuple[Float[np.ndarray, "regions width"], Float[np.ndarray, "regions
 _IMAGENET = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 _HALVES = np.full((2, 3), 0.5, np.float32)
 _LOADERS = {"dinov2": vit.load_dinov2, "siglip": vit.load_siglip, "detr": detr.load_detr}
-_PHOTOS_FOR_A_DEVICE = {"cpu": 4, "accelerator": 64}
+PHOTOS_FOR_A_DEVICE = {"cpu": 4, "accelerator": 64}
 
 
 def cached_weights(recipe: Recipe) -> str | None:
@@ -84,7 +84,7 @@ def normalized(
     return jnp.where(real, pixels, 0), real[..., 0]
 
 
-def _regions(recipe: Recipe, weights: layers.Weights, canvases: Array) -> tuple[Array, Array]:
+def regions_of(recipe: Recipe, weights: layers.Weights, canvases: Array) -> tuple[Array, Array]:
     pixels, real = normalized(recipe, canvases)
     with jax.default_matmul_precision("highest"):  # A GPU would round float32 otherwise.
         if not recipe.grid:
@@ -96,7 +96,7 @@ def _regions(recipe: Recipe, weights: layers.Weights, canvases: Array) -> tuple[
 @functools.cache
 def _compiled(recipe: Recipe) -> Callable[[layers.Weights, Array], tuple[Array, Array]]:
     options = processor.options_for_large_matrices()
-    return jax.jit(functools.partial(_regions, recipe), compiler_options=options)
+    return jax.jit(functools.partial(regions_of, recipe), compiler_options=options)
 
 
 class Extractor:
@@ -110,7 +110,7 @@ class Extractor:
     def batch_size(self, photos: float = math.inf) -> int:
         """One of two sizes, so that little is compiled: full, or one photograph for each device."""
         kind = "cpu" if jax.default_backend() == "cpu" else "accelerator"
-        full = _PHOTOS_FOR_A_DEVICE[kind] * jax.local_device_count()
+        full = PHOTOS_FOR_A_DEVICE[kind] * jax.local_device_count()
         return full if photos >= full else jax.local_device_count()
 
     def canvas(self, photo: Image.Image) -> Canvas:
