@@ -49,8 +49,8 @@ def _measure(name: str, run: Callable[[int], Any], rounds: int, peer: Any) -> Ro
         run(times)
         return (time.perf_counter() - began) / times
 
-    first = timed(1)
-    times = 1 if first > 2 and jax.default_backend() == "cpu" else max(1, int(0.7 / timed(2)))
+    timed(1)
+    times = max(1, int(0.7 / timed(2)))  # In its first steps, a CPU's heap is still growing.
     peer = peer if name in (*PEER_WORKS, "extract") else None
     if peer:
         peer(name)

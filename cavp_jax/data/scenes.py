@@ -93,7 +93,7 @@ def write_scenes(
     records = []
     with h5py.File(folder / "features.h5", "w") as h5:
         for entry, features in _generate(images, paragraphs, seed):
-            texts = [caption.text for caption in entry.captions]
+            texts = [caption.raw for caption in entry.captions]
             records.append({"image": features.key, "split": entry.split, "caption": texts})
             h5[f"{features.key}_features"] = features.values
             h5[f"{features.key}_boxes"] = features.boxes
