@@ -12,7 +12,7 @@ import pathlib
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -113,8 +113,10 @@ def _split(folder: pathlib.Path, captions: dict[str, list[str]]) -> Split:
     return Wide(Dataset(folder / "text"), ["train"], 0)
 
 
-def measure(captions: dict[str, list[str]], step_seconds: float, steps: int) -> dict[str, float]:
-    """The idle share of each phase."""
+def measure(
+    captions: dict[str, list[str]], step_times: list[float], steps: int
+) -> Iterator[tuple[str, float, float]]:
+    """A phase, the milliseconds that its step takes the devices, and their idle share."""
     settings = Settings.of(make_config(load_config("coco_cavp")))
     with tempfile.TemporaryDirectory() as folder:
         split = _split(pathlib.Path(folder), captions)
@@ -126,19 +128,26 @@ def measure(captions: dict[str, list[str]], step_seconds: float, steps: int) -> 
         references = dataclasses.replace(phases["scst"].batches, rows=5)
         targets = [references(step).targets for step in range(steps)]
         written: Any = [Captions(each.tokens, each.live) for each in targets]  # type: ignore[arg-type]
-        return {name: idle_share(phase, written, step_seconds) for name, phase in phases.items()}
+        for (name, phase), milliseconds in itertools.product(phases.items(), step_times):
+            yield name, milliseconds, idle_share(phase, written, milliseconds / 1000)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.idle", description=__doc__)
-    parser.add_argument("--milliseconds", type=float, default=20, help="the devices take a step")
+    parser.add_argument(
+        "--milliseconds",
+        nargs="+",
+        type=float,
+        default=[20, 35, 71],
+        help="the devices take a step",
+    )
     parser.add_argument("--steps", type=int, default=300)
     options = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
     captions = workload.coco_captions() or sys.exit("This needs pycocoevalcap's SPICE jar.")
-    for name, share in measure(captions, options.milliseconds / 1000, options.steps).items():
-        print(f"{name}: {devices.describe()} would be idle for {share:.1%} of the time")
+    for name, milliseconds, share in measure(captions, options.milliseconds, options.steps):
+        print(f"{name}, {milliseconds:g} ms: {devices.describe()} would be idle for {share:.1%}")
 
 
 if __name__ == "__main__":

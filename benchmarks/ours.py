@@ -64,7 +64,7 @@ def matrix_peak(precision: str) -> float:
     """Operations a second in a large square product, on all devices."""
     size = 2048 if jax.default_backend() == "cpu" else 8192
     x = jax.random.normal(jax.random.key(0), (size, size), precision)
-    options, times = processor.options_for_large_matrices(), []
+    options, times = processor.compiler_options(size), []
     multiply = jax.jit(lambda x: jnp.dot(x, x, precision="highest"), compiler_options=options)
     for _ in range(12):
         began = time.perf_counter()

@@ -24,19 +24,15 @@ def multiplies_bfloat16() -> bool:
     return "avx512_bf16" in instruction_sets()
 
 
-def options_for_large_matrices() -> dict[str, Any]:
-    """With AVX2 and no AVX-512, Eigen multiplies them a fifth faster than XLA's default library.
+def compiler_options(width: int | None) -> dict[str, Any]:
+    """For a network of this width, if that is known.
 
-    On the processors that we have not compared them on, the default stays.
+    With AVX2 and no AVX-512, Eigen multiplies large matrices a fifth faster than XLA's default
+    library, and small ones more slowly. We have not compared them on other processors.
     """
     sets = instruction_sets()
-    suits = jax.default_backend() == "cpu" and "avx2" in sets and "avx512f" not in sets
-    return _EIGEN_PRODUCTS if suits and _has_option() else {}
-
-
-def compiler_options(width: int | None) -> dict[str, Any]:
-    """For a captioner of this width, if that is known. Eigen is slower for a narrow one."""
-    return options_for_large_matrices() if width and width >= _WIDE else {}
+    suits = (width or 0) >= _WIDE and "avx2" in sets and "avx512f" not in sets
+    return _EIGEN_PRODUCTS if suits and jax.default_backend() == "cpu" and _has_option() else {}
 
 
 @functools.cache

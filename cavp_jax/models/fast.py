@@ -5,8 +5,7 @@ changes the value or the gradient of a row that matters:
 
 * The kernel's dtype is the product's. Cast the kernels to bfloat16 and every product, forward
   and backward, runs in bfloat16 with float32 results.
-* Given the `live` rows, a CPU multiplies those alone: padding and ended captions cost nothing.
-  An accelerator multiplies all rows, which is cheaper there than branching.
+* Given the `live` rows, a CPU multiplies those alone: see `live_rows.py`.
 * Inside `scan`, a kernel's gradient is one large product after the loop, instead of a small one
   added to a kernel-sized buffer at every step.
 

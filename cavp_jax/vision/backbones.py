@@ -95,7 +95,7 @@ def regions_of(recipe: Recipe, weights: layers.Weights, canvases: Array) -> tupl
 
 @functools.cache
 def _compiled(recipe: Recipe) -> Callable[[layers.Weights, Array], tuple[Array, Array]]:
-    options = processor.options_for_large_matrices()
+    options = processor.compiler_options(recipe.width if recipe.grid else detr.RESNET_WIDTH)
     return jax.jit(functools.partial(regions_of, recipe), compiler_options=options)
 
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 from cavp_jax.vision import layers
 from cavp_jax.vision.layers import Maps, Tokens, Weights, convolve, linear
 
+RESNET_WIDTH = 2048
 _HEADS, _STRIDE = 8, 32
 
 
