@@ -29,7 +29,8 @@ def test_every_work_runs(monkeypatch, capsys):
 
 def test_the_hosts_share_is_measured_for_both_phases(monkeypatch):
     monkeypatch.setattr(workload, "CLASSES", 50)
-    shares = idle.measure(workload.generated_captions(120), step_seconds=0.001, steps=3)
+    rows = idle.measure(workload.generated_captions(120), step_times=[1], steps=3)
+    shares = {phase: share for phase, _, share in rows}
     assert list(shares) == ["xe", "scst"]
     assert all(-1e-6 < share < 1 for share in shares.values())
 
