@@ -2,8 +2,8 @@
 
     cavp-jax train --config=demo
 
-Cost: about 90 seconds on two CPU cores. Expect a test CIDEr of about 530 after cross-entropy and
-560 after self-critical training; such simple captions score far above real ones.
+Cost: about 80 seconds on two CPU cores. Expect a test CIDEr of about 530 after cross-entropy and
+550 after self-critical training; such simple captions score far above real ones.
 """
 
 from ml_collections import ConfigDict
