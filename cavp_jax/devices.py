@@ -108,13 +108,14 @@ class Parallel:
         self, function: Callable, width: int | None = None, donate_first: bool = False
     ) -> None:
         self._function, self._donated = function, (0,) if donate_first else ()
-        self.mapped: Any = jax.pmap(function, DEVICE_AXIS, donate_argnums=self._donated)
+        self._pmapped = jax.pmap(function, DEVICE_AXIS, donate_argnums=self._donated)
+        self.mapped: Any = self._pmapped
         if jax.process_count() == 1:
             # `pmap` keeps what it compiles for ever, and a sweep would run out of memory mappings.
             # Under a `jit`, the program is freed with the function. Both must know of the donation.
             layout: dict[str, Any] = {"in_shardings": sharding(), "out_shardings": sharding()}
             self.mapped = jax.jit(
-                functools.partial(self.mapped),  # Or `pmap`'s own `lower` would hide the `jit`'s.
+                functools.partial(self._pmapped),  # Or its own `lower` would hide the `jit`'s.
                 donate_argnums=self._donated,
                 compiler_options=processor.compiler_options(width),
                 **layout,
@@ -122,6 +123,9 @@ class Parallel:
 
     def __call__(self, *arguments: PyTree) -> PyTree:
         return self.mapped(*arguments)
+
+    def result_shapes(self, *arguments: PyTree) -> PyTree:
+        return jax.eval_shape(self._pmapped, *arguments)
 
     def lower_for(self, device: Any, *arguments: PyTree) -> jax.stages.Lowered:
         """One device's share, for a device that this machine need not have."""

@@ -138,7 +138,7 @@ def blend(
     """Σᵢ αᵢ qᵢ, for items that belong to the image or to each row."""
     if values.ndim == 4:
         return (weights[..., None] * values).sum(2)
-    if weights.shape[1] == 1:  # As a product, one row would take a CPU five times as long.
+    if weights.shape[1] == 1:  # For a product with one row, XLA uses a slow loop on a CPU.
         return fast.keep((weights[..., None] * values[:, None]).sum(2))
     return jnp.einsum("bnk,bkh->bnh", weights, values)
 

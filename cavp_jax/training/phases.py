@@ -163,7 +163,7 @@ class SelfCritical(Phase):
 
     def programs(self, state: TrainState, batch: Loaded, controls: Controls) -> list[Program]:
         inputs, episodes = (state, batch.device), {}
-        for level, samples in self.sample.mapped.trace(*inputs).out_info.items():
+        for level, samples in self.sample.result_shapes(*inputs).items():
             reward: PyTree = jax.ShapeDtypeStruct(samples.live.shape, np.float32)
             episodes[level] = Episode(samples, reward, reward)
         rollouts = (
