@@ -10,11 +10,13 @@ import subprocess
 import sys
 import time
 
+import h5py
 import jax
 import numpy as np
 import pytest
 
 from cavp_jax.config import flatten, make_config
+from cavp_jax.data.scenes import generate_scenes
 from cavp_jax.data.text import Vocabulary
 from cavp_jax.models.build import build_model, variable_shapes
 from cavp_jax.models.protocol import Regions
@@ -181,3 +183,15 @@ def wait_for_lines(folder, count, process):
 def flags(*layers):
     """Config layers, as a command line's words."""
     return [f"--config.{name}={value}" for layer in layers for name, value in flatten(layer)]
+
+
+def write_scenes(folder, images):
+    """Writes captions.json and features.h5, as a user might hold them."""
+    records = []
+    with h5py.File(folder / "features.h5", "w") as h5:
+        for entry, features in generate_scenes(images, paragraphs=False):
+            texts = [caption.raw for caption in entry.captions]
+            records.append({"image": features.key, "split": entry.split, "caption": texts})
+            h5[f"{features.key}_features"] = features.values
+            h5[f"{features.key}_boxes"] = features.boxes
+    (folder / "captions.json").write_text(json.dumps(records))

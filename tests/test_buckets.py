@@ -6,11 +6,10 @@ import time
 
 import numpy as np
 import pytest
-from helpers import QUICK, TINY, flags, needs_java
+from helpers import QUICK, TINY, flags, needs_java, write_scenes
 from servers import emulated_bucket
 
 from cavp_jax.config import make_config
-from cavp_jax.data.scenes import write_scenes
 
 DATA, RUN = "gs://bucket/data", "gs://bucket/runs/one"
 SETTINGS = QUICK, TINY["updown"], {"data.dir": DATA, "runtime.profile_steps": 1}

@@ -13,13 +13,20 @@ import jax
 import numpy as np
 import pytest
 from etils import epath
-from helpers import QUICK, TINY, assert_trees_close, compilations, flags, without_times
+from helpers import (
+    QUICK,
+    TINY,
+    assert_trees_close,
+    compilations,
+    flags,
+    without_times,
+    write_scenes,
+)
 
 from cavp_jax import Captioner, UserError, devices, load_config, train_and_evaluate
 from cavp_jax.config import BUNDLED, flatten, make_config
 from cavp_jax.data.codec import Codec
 from cavp_jax.data.feature_files import read_features
-from cavp_jax.data.scenes import write_scenes
 from cavp_jax.files import sole_writer
 from cavp_jax.inference.splits import score_split
 from cavp_jax.runs import checkpoints

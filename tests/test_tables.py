@@ -5,7 +5,7 @@ import runpy
 
 import numpy as np
 import pytest
-from helpers import needs_java
+from helpers import needs_java, write_scenes
 from scipy import stats
 
 from cavp_jax import UserError, load_config, train_and_evaluate
@@ -13,7 +13,6 @@ from cavp_jax.config import BUNDLED, make_config
 from cavp_jax.data import prepare
 from cavp_jax.data.captions import read_captions
 from cavp_jax.data.feature_files import read_features
-from cavp_jax.data.scenes import write_scenes
 from cavp_jax.report import formats, intervals, table
 from cavp_jax.runs.logs import read_metrics
 from cavp_jax.runs.run import Run

@@ -5,12 +5,9 @@ the two large objects and how they stand; paragraphs give a sentence to each lar
 objects are clutter.
 """
 
-import json
-import pathlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import h5py
 import numpy as np
 
 from cavp_jax.data.captions import Caption, Entry
@@ -68,9 +65,9 @@ def split_of(index: int) -> str:
     return {0: "val", 1: "test"}.get(index % 10, "train")
 
 
-def _generate(images: int, paragraphs: bool, seed: int) -> Iterator[tuple[Entry, Features]]:
+def generate_scenes(images: int, paragraphs: bool) -> Iterator[tuple[Entry, Features]]:
     """A tenth of the scenes are val, and a tenth test."""
-    random = np.random.RandomState(seed)
+    random = np.random.RandomState(0)
     codes = [random.randn(n, WIDTH) for n in (len(KINDS), len(COLOURS), len(PLACES), 2, 2)]
     for index in range(images):
         things = _scene(random, random.randint(1, 5) if paragraphs else 2)
@@ -86,21 +83,7 @@ def _generate(images: int, paragraphs: bool, seed: int) -> Iterator[tuple[Entry,
         yield Entry(key, captions, split_of(index)), Features(key, key, values, boxes)
 
 
-def write_scenes(
-    folder: pathlib.Path, images: int, paragraphs: bool = False, seed: int = 0
-) -> None:
-    """Writes captions.json and features.h5, as a user might hold them."""
-    records = []
-    with h5py.File(folder / "features.h5", "w") as h5:
-        for entry, features in _generate(images, paragraphs, seed):
-            texts = [caption.raw for caption in entry.captions]
-            records.append({"image": features.key, "split": entry.split, "caption": texts})
-            h5[f"{features.key}_features"] = features.values
-            h5[f"{features.key}_boxes"] = features.boxes
-    (folder / "captions.json").write_text(json.dumps(records))
-
-
 def prepare_scenes(out: PathLike, images: int, paragraphs: bool) -> None:
-    scenes = list(_generate(images, paragraphs, seed=0))
+    scenes = list(generate_scenes(images, paragraphs))
     entries = {features.key: entry for entry, features in scenes}
     prepare(entries, (features for _, features in scenes), out, paragraphs=paragraphs)
