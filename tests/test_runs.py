@@ -444,13 +444,10 @@ def test_a_run_that_began_under_an_earlier_config_resumes_under_that(config, run
     assert "keeps what it began with: evaluation.validation_beam=1" in logged.text
 
 
-@pytest.mark.parametrize(("label", "samples"), [("demo", 5), ("mine", 3)])
-def test_a_change_to_the_demo_is_undone_for_an_earlier_demo_alone(label, samples, run):
-    as_first_edition(run, scst={"samples": 5})
-    manifest = json.loads((run / "run.json").read_text())
-    manifest["config"]["label"] = label
-    (run / "run.json").write_text(json.dumps(manifest))
-    assert as_begun(load_config("demo"), run).scst.samples == samples
+@pytest.mark.parametrize(("scenes", "samples"), [(2000, 5), (0, 3)])
+def test_a_change_to_the_demo_is_undone_for_a_demo_of_any_label_alone(scenes, samples, run):
+    as_first_edition(run, scst={"samples": 5}, data={"scenes": scenes})
+    assert as_begun(load_config("demo", {"label": "mine"}), run).scst.samples == samples
 
 
 @pytest.mark.parametrize(("score", "shuffled"), [(0.0, 0.0), (0.21, 0.2), (0.6, 0.2)])

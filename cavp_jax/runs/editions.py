@@ -20,7 +20,7 @@ class _Change(NamedTuple):
     field: str
     former: Any
     new: Any
-    label: str = ""  # Of the config that changed, if it was only one.
+    demo_only: bool = False
 
 
 _CHANGES = [
@@ -28,9 +28,9 @@ _CHANGES = [
     _Change(2, "caag.residual", False, True),
     _Change(2, "scst.draft", "target", "greedy"),
     _Change(2, "scst.sampler", "random", "beam"),
-    _Change(3, "xe.captions", 5, 2, label="demo"),
-    _Change(3, "scst.samples", 5, 3, label="demo"),
-    _Change(3, "scst.epochs", 4, 2, label="demo"),
+    _Change(3, "xe.captions", 5, 2, demo_only=True),
+    _Change(3, "scst.samples", 5, 3, demo_only=True),
+    _Change(3, "scst.epochs", 4, 2, demo_only=True),
 ]
 
 
@@ -40,11 +40,12 @@ def as_begun(config: ConfigDict, folder: epath.Path) -> ConfigDict:
         return config
     run = Run(folder)
     stored, asked = dict(flatten(run.config)), dict(flatten(config))
+    is_demo = bool(run.config.data.scenes)  # Its label may be the user's own.
     kept = {
         field: former
-        for edition, field, former, new, label in _CHANGES
+        for edition, field, former, new, demo_only in _CHANGES
         if edition > run.edition
-        and label in ("", run.config.label)
+        and (is_demo or not demo_only)
         and (stored.get(field), asked.get(field)) == (former, new)
     }
     if kept:
