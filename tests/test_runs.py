@@ -444,9 +444,9 @@ def test_a_run_that_began_under_an_earlier_config_resumes_under_that(config, run
     assert "keeps what it began with: evaluation.validation_beam=1" in logged.text
 
 
-@pytest.mark.parametrize(("scenes", "samples"), [(2000, 5), (0, 3)])
-def test_a_change_to_the_demo_is_undone_for_a_demo_of_any_label_alone(scenes, samples, run):
-    as_first_edition(run, scst={"samples": 5}, data={"scenes": scenes})
+@pytest.mark.parametrize(("generated", "samples"), [(2000, 5), (0, 3)])
+def test_a_change_to_the_demo_is_undone_for_a_demo_of_any_label_alone(generated, samples, run):
+    as_first_edition(run, scst={"samples": 5}, data={"scenes": generated})
     assert as_begun(load_config("demo", {"label": "mine"}), run).scst.samples == samples
 
 
