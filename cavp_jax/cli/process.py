@@ -5,18 +5,26 @@ import importlib.util
 import os
 import platform
 
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8  # From malloc.h.
+_HUGE_BYTES = 2**30
+
 
 def keep_freed_memory() -> None:
     """Makes glibc reuse large blocks. It must come before JAX starts its threads.
 
     On a CPU, XLA allocates a step's buffers anew at each step. glibc would hand them back to the
     kernel, and faulting them in again takes up to a third of the step.
+
+    Huge blocks do go back. A freed block is not always reused, so the heap grows to several times
+    a step's buffers, which at the papers' batch size is more than a laptop has.
     """
     accelerated = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
     if platform.libc_ver()[0] == "glibc" and not accelerated:
-        trim_threshold, mmap_max, arena_max = -1, -4, -8  # From malloc.h.
-        for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
+        set_option = ctypes.CDLL(None).mallopt
+        set_option(_TRIM_THRESHOLD, -1)
+        set_option(_ARENA_MAX, 1)
+        if not set_option(_MMAP_THRESHOLD, _HUGE_BYTES):  # An older glibc refuses so high a one.
+            set_option(_MMAP_MAX, 0)
 
 
 def load_gpu_compiler() -> None:
