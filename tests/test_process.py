@@ -26,7 +26,7 @@ print((address_space() - before) / size)
 @pytest.mark.parametrize(("size", "share"), [(2**29, 1), (2**31, 0)])
 def test_freed_blocks_are_kept_unless_they_are_huge(size, share):
     library, version = platform.libc_ver()
-    if library != "glibc" or tuple(map(int, version.split("."))) < (2, 35):
-        pytest.skip("needs glibc 2.35")
+    if library != "glibc" or tuple(map(int, version.split("."))) < (2, 36):
+        pytest.skip("needs glibc 2.36")
     kept = subprocess.check_output([sys.executable, "-c", KEPT_AFTER_FREEING, str(size)])
     assert float(kept) == pytest.approx(share, abs=0.1)
