@@ -151,7 +151,8 @@ def _shared_folder(parent: epath.Path, shared: ConfigDict, fingerprint: str) -> 
 
     def identity(config: ConfigDict, fingerprint: str) -> str:
         data = {"dir": fingerprint, "source": "", "backbone": "", "grid": 0}
-        config = stored_config(config, {"data": data, "runtime": DEFAULTS["runtime"]})
+        unused = {"runtime": DEFAULTS["runtime"], "evaluation.metrics": ()}
+        config = stored_config(config, {"data": data} | unused)
         return json.dumps(config.to_dict(), sort_keys=True)
 
     wanted = identity(shared, fingerprint)
