@@ -7,7 +7,7 @@ import pytest
 from helpers import QUICK, TINY, random_regions, tiny
 
 from benchmarks import __main__ as benchmarks
-from benchmarks import drafts, idle, ours, workload
+from benchmarks import drafts, heads, idle, ours, workload
 from cavp_jax import train_and_evaluate
 from cavp_jax.config import make_config
 from cavp_jax.runs.run import Run
@@ -57,3 +57,14 @@ def test_a_draft_is_measured_by_a_head_and_by_a_bonus(scenes, tmp_path):
     # A barely trained network gains from any help, and most from words that are about the image.
     assert by_head > 0
     assert by_bonus > max(0, drafts.measure(probe, drafts.FOREIGN)[1])
+
+
+def test_blinding_gives_one_head_even_weights_and_changes_the_loss(scenes, tmp_path):
+    own = {"data.dir": str(scenes.folder), "scst.epochs": 0, "evaluation.splits": ()}
+    train_and_evaluate(make_config(QUICK, TINY["cavp"], own), tmp_path)
+    whole = heads.read_validation(Run(tmp_path))
+    assert set(whole.weights) == {"single", "context", "composition", "output"}
+    blind = heads.read_validation(Run(tmp_path), "output")
+    assert blind.weights["output"] / blind.words == pytest.approx([1 / 3] * 3, abs=1e-4)
+    assert whole.weights["output"] / whole.words != pytest.approx([1 / 3] * 3, abs=1e-4)
+    assert blind.loss != whole.loss

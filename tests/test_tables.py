@@ -147,6 +147,15 @@ def test_a_shared_phase_that_an_earlier_release_named_is_found(folder, tmp_path)
     assert list(tmp_path.glob("shared-xe-*")) == [shared]
 
 
+@pytest.mark.parametrize("change", [{"metrics": ("CIDEr",)}, {"batch_size": 3}])
+def test_how_a_run_is_scored_does_not_train_its_shared_phase_again(folder, tmp_path, change):
+    unscored = {"scst.epochs": 0, "evaluation.splits": ()}
+    train_row("caag_base", folder / "data", tmp_path, **unscored)
+    changed = {f"evaluation.{name}": value for name, value in change.items()}
+    train_row("updown_caag_c", folder / "data", tmp_path, **unscored, **changed)
+    assert len(list(tmp_path.glob("shared-xe-*"))) == 1
+
+
 def fake_run(folder, label, seed, per_image, sizes=COCO):
     config = make_config(*ROWS[label], {"label": label, "seed": seed}).to_dict()
     splits = {split: {"images": sizes[split]} for split in ("train", "val", "test")}

@@ -151,8 +151,9 @@ def _shared_folder(parent: epath.Path, shared: ConfigDict, fingerprint: str) -> 
 
     def identity(config: ConfigDict, fingerprint: str) -> str:
         data = {"dir": fingerprint, "source": "", "backbone": "", "grid": 0}
-        unused = {"runtime": DEFAULTS["runtime"], "evaluation.metrics": ()}
-        config = stored_config(config, {"data": data} | unused)
+        scoring = {"metrics": (), "batch_size": 1}
+        unused = {"data": data, "runtime": DEFAULTS["runtime"], "evaluation": scoring}
+        config = stored_config(config, unused)
         return json.dumps(config.to_dict(), sort_keys=True)
 
     wanted = identity(shared, fingerprint)
