@@ -64,22 +64,30 @@ def _totals(model: Model, blinded: str | None, variables: PyTree, batch: Batch) 
     return Totals(mask.sum(), loss, weights)
 
 
-def read_validation(run: Run, blinded: str | None = None) -> Totals:
-    dataset, variables = run.dataset(), run.variables("xe")
-    codec = Codec(dataset, run.vocabulary, run.limits)
-    batches = TrainingBatches(dataset.split("val"), codec, _IMAGES, _CAPTIONS, (0,), Shard())
-    parts = [
-        _totals(run.model, blinded, variables, batches(step))
-        for step in range(batches.steps_per_epoch)
-    ]
-    return jax.tree.map(lambda *values: sum(values), *parts)
+class Reader:
+    """A run's cross-entropy weights and its validation captions."""
+
+    def __init__(self, run: Run) -> None:
+        self.model, self.variables, dataset = run.model, run.variables("xe"), run.dataset()
+        codec = Codec(dataset, run.vocabulary, run.limits)
+        self.batches = TrainingBatches(
+            dataset.split("val"), codec, _IMAGES, _CAPTIONS, (0,), Shard()
+        )
+
+    def read(self, blinded: str | None = None) -> Totals:
+        parts = [
+            _totals(self.model, blinded, self.variables, self.batches(step))
+            for step in range(self.batches.steps_per_epoch)
+        ]
+        return jax.tree.map(lambda *values: sum(values), *parts)
 
 
 def measure(run: Run) -> dict[str, float]:
-    whole = read_validation(run)
+    reader = Reader(run)
+    whole = reader.read()
     results = {"Nats a word": whole.loss}
     for head in whole.weights:
-        results[f"Added by blinding the {head} head"] = read_validation(run, head).loss - whole.loss
+        results[f"Added by blinding the {head} head"] = reader.read(head).loss - whole.loss
     for item, weight in zip(_OUTPUT_ITEMS, whole.weights.get("output", ()), strict=False):
         results[f"The output head's weight on the {item}"] = weight
     return {name: float(total / whole.words) for name, total in results.items()}

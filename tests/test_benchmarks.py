@@ -62,9 +62,10 @@ def test_a_draft_is_measured_by_a_head_and_by_a_bonus(scenes, tmp_path):
 def test_blinding_gives_one_head_even_weights_and_changes_the_loss(scenes, tmp_path):
     own = {"data.dir": str(scenes.folder), "scst.epochs": 0, "evaluation.splits": ()}
     train_and_evaluate(make_config(QUICK, TINY["cavp"], own), tmp_path)
-    whole = heads.read_validation(Run(tmp_path))
+    reader = heads.Reader(Run(tmp_path))
+    whole = reader.read()
     assert set(whole.weights) == {"single", "context", "composition", "output"}
-    blind = heads.read_validation(Run(tmp_path), "output")
+    blind = reader.read("output")
     assert blind.weights["output"] / blind.words == pytest.approx([1 / 3] * 3, abs=1e-4)
     assert whole.weights["output"] / whole.words != pytest.approx([1 / 3] * 3, abs=1e-4)
     assert blind.loss != whole.loss
