@@ -3,8 +3,8 @@
     cavp-jax train --config=flickr8k_table:flickr8k_cavp_caag      # and so for each named row
     cavp-jax table flickr8k_table runs
 
-Every row has the same epochs and widths. Up-Down is CAVP's single head alone. Rows differ by less
-than seeds do, so train them with :all --seeds 0 1 2.
+Every row has the same epochs and widths. Up-Down is CAVP's single head alone. Seeds differ about as
+much as rows do, so train them with :all --seeds 0 1 2.
 """
 
 from ml_collections import ConfigDict
