@@ -1,6 +1,6 @@
 """Measures whether the host keeps up with an accelerator, on data of COCO's size.
 
-    python -m benchmarks.scale DATA [--memory 12]
+    python -m benchmarks.scale DATA [--memory 12] [--step 20]
 
 The first call writes DATA: COCO's 616,767 captions, and 16 GB of generated features. It then runs
 `coco_cavp`'s real training loop, with its reading, validation and saving. Only the programs on the
@@ -41,7 +41,6 @@ from cavp_jax.training.steps import Report
 from cavp_jax.training.train import train_phase
 from cavp_jax.training.validation import Validator
 
-_STEP_SECONDS = 0.020
 _BEAM_SECONDS = 0.010  # For a validation batch of 100.
 
 
@@ -84,7 +83,7 @@ def _counters() -> tuple[float, ...]:
     return time.perf_counter(), time.process_time(), psutil.Process().io_counters().read_bytes
 
 
-def time_epochs(dataset: Dataset, folder: epath.Path, epochs: int) -> None:
+def time_epochs(dataset: Dataset, folder: epath.Path, epochs: int, step_seconds: float) -> None:
     """Prints each epoch's time, from its first step to the next epoch's."""
     own = {"data.dir": os.fspath(dataset.folder), "xe.epochs": epochs + 1, "scst.epochs": 0}
     run = resume.create_or_resume(load_config("coco_cavp", own), folder, dataset)
@@ -94,7 +93,7 @@ def time_epochs(dataset: Dataset, folder: epath.Path, epochs: int) -> None:
     validator = Validator(run.model, validation_split, codec, run.settings)
 
     shapes = variable_shapes(run.model, dataset.features["width"])
-    random = np.random.default_rng(0)  # Orbax would compress zeros to nothing.
+    random = np.random.default_rng(0)
     state = jax.tree.map(
         lambda x: random.random(x.shape, np.float32).astype(x.dtype),
         jax.eval_shape(phase.optimizer.start, shapes),
@@ -112,10 +111,11 @@ def time_epochs(dataset: Dataset, folder: epath.Path, epochs: int) -> None:
         if progress.step % phase.batches.steps_per_epoch == 0:
             marks.append(_counters())
             if len(marks) > 1:
-                _print_epoch(marks, phase.batches.steps_per_epoch, validation_seconds[-1])
+                of_steps = phase.batches.steps_per_epoch * step_seconds
+                _print_epoch(marks, of_steps, validation_seconds[-1])
             if len(marks) > epochs:
                 raise _Finished
-        device.run(_STEP_SECONDS)
+        device.run(step_seconds)
         return state, report
 
     def decode(variables: Any, images: jax.Array, *_: Any) -> tuple[np.ndarray, None]:
@@ -136,10 +136,12 @@ def time_epochs(dataset: Dataset, folder: epath.Path, epochs: int) -> None:
         train_phase(run, phase, state, progress, validate, None)
 
 
-def _print_epoch(marks: list[tuple[float, ...]], steps: int, validation_seconds: float) -> None:
+def _print_epoch(
+    marks: list[tuple[float, ...]], of_steps: float, validation_seconds: float
+) -> None:
     seconds, processor_seconds, read = np.subtract(marks[-1], marks[-2])
     print(
-        f"epoch {len(marks) - 1}: {seconds:.1f} s, {seconds / (steps * _STEP_SECONDS) - 1:.1%} "
+        f"epoch {len(marks) - 1}: {seconds:.1f} s, {seconds / of_steps - 1:.1%} "
         f"over its steps; validation {validation_seconds:.1f} s; {processor_seconds:.0f} s of "
         f"processor time; {read / 1e9:.1f} GB from the disk",
         flush=True,
@@ -150,6 +152,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=pathlib.Path, help="a folder, which is written if it is new")
     parser.add_argument("--memory", type=float, default=12, help="the GB that it may use (12)")
+    parser.add_argument("--step", type=float, default=20, help="its milliseconds (20)")
     parser.add_argument("--epochs", type=int, default=3)
     options = parser.parse_args()
     if not options.data.exists():
@@ -163,7 +166,7 @@ def main() -> None:
     # Told of this limit, the reader evicts whatever would not fit within it.
     limit = mock.patch("cavp_jax.data.memory._container_limit", return_value=options.memory * 1e9)
     with limit, tempfile.TemporaryDirectory(dir=options.data.parent) as folder:
-        time_epochs(Dataset(options.data), epath.Path(folder), options.epochs)
+        time_epochs(Dataset(options.data), epath.Path(folder), options.epochs, options.step / 1000)
     print(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f} GB")
 
 

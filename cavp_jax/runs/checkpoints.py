@@ -105,6 +105,7 @@ class Checkpoints:
 
     def _manager(self, writing: bool = False) -> contextlib.closing[ocp.CheckpointManager]:
         host = jax.process_index()
+        alone = ocp.options.MultiprocessingOptions(host, {host})
         options = ocp.CheckpointManagerOptions(
             max_to_keep=2,
             create=False,
@@ -112,9 +113,15 @@ class Checkpoints:
             todelete_subdir=None if files.is_remote(self.folder) else _DISCARDED,
             enable_async_checkpointing=False,
             lightweight_initialize=True,
-            multiprocessing_options=ocp.options.MultiprocessingOptions(host, {host}),
+            multiprocessing_options=alone,
         )
-        return contextlib.closing(ocp.CheckpointManager(self.folder, options=options))
+        # Compression would save under a tenth of the size, and triple the processor's work.
+        arrays = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
+        handlers = ocp.handlers.create_default_handler_registry(
+            arrays=arrays, notes=ocp.JsonCheckpointHandler(multiprocessing_options=alone)
+        )
+        manager = ocp.CheckpointManager(self.folder, options=options, handler_registry=handlers)
+        return contextlib.closing(manager)
 
     def _check_room(self, size: int) -> None:
         """Raises if the disk is too full, which Orbax would report in pages of tracebacks."""
