@@ -6,7 +6,7 @@ import os
 import pytest
 from helpers import QUICK, TINY, flags, needs_java
 
-from cavp_jax.estimate import dry_run
+from cavp_jax.estimate import backbones, dry_run
 from cavp_jax.metrics import java
 from cavp_jax.runtime import devices
 
@@ -60,6 +60,24 @@ def test_a_batch_that_will_not_fit_names_the_accumulation_that_does(scenes, comm
     advice = command(*words, fails=True).split("Add ")[1].split(",")[0]
     assert advice == "--config.runtime.accumulate=2"
     assert not json.loads(command(*words, advice))["problems"]
+
+
+def test_the_fit_reward_is_charged_for_its_text_tower(command, monkeypatch):
+    monkeypatch.setattr(backbones, "_flops_a_second", lambda: 1e12)
+    monkeypatch.setattr(dry_run, "_time_steps", lambda *_: 1.0)
+    monkeypatch.setattr(dry_run.DryRun, "validation_seconds", lambda self: 0.0)
+    own = {
+        "data": {"max_words": 4, "backbone": "siglip", "grid": 1},
+        "xe.epochs": 0,
+        "scst": {"batch_size": 2, "samples": 3, "reward.fit": 1.0},
+    }
+    printed = command("check", "--config=coco_cavp", "--json", *flags(TINY["updown"], own))
+    (run,) = json.loads(printed)["runs"]
+    # Each of the tower's 85 million weights multiplies and adds once for each of 64 tokens.
+    a_sentence = 85e6 * 2 * 64 / 1e12
+    sentences = 2 * (3 + 1)  # The greedy baseline is scored too.
+    added = run["phases"]["scst"]["step_seconds"] - 1.0
+    assert added == pytest.approx(sentences * a_sentence, rel=0.02)
 
 
 def test_a_table_counts_a_shared_phase_once(scenes, command, monkeypatch):

@@ -24,6 +24,7 @@ from cavp_jax.data.readers.entries import Caption, Entry
 from cavp_jax.data.text import Vocabulary
 from cavp_jax.errors import UserError
 from cavp_jax.estimate.accelerators import Target
+from cavp_jax.estimate.backbones import sentence_seconds
 from cavp_jax.models.build import build_model, initialize
 from cavp_jax.runs.run import limits_for
 from cavp_jax.runtime import devices
@@ -146,7 +147,9 @@ class DryRun:
                 need += _bytes_of(state)  # Saving a checkpoint holds a copy for a moment.
                 first_need = first_need or need
                 if need <= room:
-                    seconds = None if self.target else _time_steps(phase, state, inputs)
+                    if self.target:
+                        return Cost(None, first_need, accumulate)
+                    seconds = _time_steps(phase, state, inputs) + self._text_tower_seconds(name)
                     return Cost(seconds, first_need, accumulate)
             except (MemoryError, jax.errors.JaxRuntimeError) as error:
                 if not devices.is_out_of_memory(error):
@@ -157,6 +160,15 @@ class DryRun:
                     "time. Use a larger device, or a smaller config.model."
                 )
             accumulate = min(2 * accumulate, most)
+
+    def _text_tower_seconds(self, name: str) -> float:
+        """Estimates what the `fit` reward adds to a step, if no two of its sentences are equal."""
+        scst = self.settings.scst
+        if name != "scst" or not scst.reward.fit:
+            return 0.0
+        captions = scst.batch_size * (scst.samples + (scst.baseline == "greedy"))
+        sentences = captions * (_SENTENCES if self.facts.paragraphs else 1)
+        return sentences * sentence_seconds(self.facts.width) / jax.process_count()
 
     def validation_seconds(self) -> float:
         """Times validation, for one image."""

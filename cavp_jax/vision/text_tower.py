@@ -22,7 +22,7 @@ from cavp_jax.runtime import cpu, devices
 from cavp_jax.vision import extractor, layers, vit
 from cavp_jax.vision.feature_spec import FeatureSpec, has_text_tower
 
-_LENGTH = 64  # SigLIP reads exactly so many tokens. It learnt to attend to the padding too.
+LENGTH = 64  # SigLIP reads exactly so many tokens. It learnt to attend to the padding too.
 
 
 class TextTower:
@@ -52,8 +52,8 @@ class TextTower:
         if not self.spec.is_multilingual:  # The first SigLIP learnt without any punctuation.
             text = " ".join(text.translate(str.maketrans("", "", string.punctuation)).split())
             padding = end
-        words = self._tokenizer.encode(text.lower())[: _LENGTH - 1]
-        return np.pad([*words, end], (0, _LENGTH - 1 - len(words)), constant_values=padding)
+        words = self._tokenizer.encode(text.lower())[: LENGTH - 1]
+        return np.pad([*words, end], (0, LENGTH - 1 - len(words)), constant_values=padding)
 
     @functools.cached_property
     def _weights(self) -> tuple[Float[np.ndarray, "vocabulary width"], layers.Weights]:
@@ -72,7 +72,7 @@ class TextTower:
         results = []
         for first in range(0, len(texts), size):
             tokens = np.stack([self.tokens(text) for text in texts[first : first + size]])
-            batch = table[np.resize(tokens, (size, _LENGTH))]
+            batch = table[np.resize(tokens, (size, LENGTH))]
             results.append(_compiled(self.spec)(weights, jax.device_put(batch, devices.sharding())))
         return np.concatenate(jax.device_get(results))[: len(texts)]
 
