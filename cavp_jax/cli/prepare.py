@@ -178,12 +178,12 @@ def _next_step(options: argparse.Namespace, splits: dict) -> str | None:
         if options.images and is_small and not options.backbone:
             return f"So few photographs do far better with --like starter, then --config={ours}."
         return None
-    name = open_run(options.like).settings.model.name
+    like = open_run(options.like)
     if options.like == "starter":
         config = [f"--config={ours}"]
-    elif options.paragraphs == (name == "hierarchical"):
+    elif options.paragraphs == like.model.writes_paragraphs:
         config = [f"--config={options.like}"]
-    elif options.paragraphs and name == "cavp":
+    elif options.paragraphs and like.settings.model.name == "cavp":
         config = [f"--config={options.like}", "--config.model.name=hierarchical"]
         config += [
             f"--config.data.max_words={_PARAGRAPH_WORDS}",

@@ -232,8 +232,7 @@ class Captioner:
 
     def decoder(self, n_best: int = 1) -> Decoder:
         """Returns the decoder that finds the captions of which `n_best` will be kept."""
-        rows = self.ranker.candidates(n_best) if self.ranker else n_best
-        return make_decoder(self.settings.decode, self.run.vocabulary, self.run.limits, rows)
+        return make_decoder(self.settings.decode, self.run.vocabulary, self.run.limits, n_best)
 
     def stream(
         self,

@@ -85,7 +85,7 @@ class SplitDecoder:
         for images, seeds, regions in batches:
             tokens, scores = self.program(variables, images, seeds, regions)
             if ranker:
-                tokens = _best_first(ranker, (images, tokens, scores, regions.features))
+                tokens = _best_first(ranker, (images, tokens, scores, regions.features[:, :, 0]))
             results.append((images, tokens))
             jax.block_until_ready(results[-2:-1])  # The devices always have one batch to work on.
             if len(results) == 1 and len(firsts) > 1:  # The first batch compiles, and is not timed.
@@ -100,12 +100,12 @@ class SplitDecoder:
 
 
 def _best_first(ranker: Ranker, on_devices: tuple[jax.Array, ...]) -> jax.Array:
-    """Reorders each image's rows of tokens, from the indices, tokens, scores and features."""
-    images, tokens, scores, features = devices.gather(on_devices)
+    """Reorders each image's rows of tokens, from the indices, tokens, scores and first region."""
+    images, tokens, scores, pooled = devices.gather(on_devices)
     real = np.flatnonzero(images >= 0)
     reordered = np.array(tokens)
     if len(real):
-        order = ranker(tokens[real], scores[real], features[real, 0]).order
+        order = ranker(tokens[real], scores[real], pooled[real]).order
         reordered[real] = tokens[real[:, None], order]
     return devices.scatter(reordered)
 

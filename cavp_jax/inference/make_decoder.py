@@ -13,7 +13,7 @@ from cavp_jax.settings import Decode
 def make_decoder(
     decode: Decode, vocabulary: Vocabulary, limits: Limits, n_best: int = 1
 ) -> Decoder:
-    """Builds the search that `decode` describes, to return `n_best` captions for each image."""
+    """Builds the search that `decode` describes, for keeping `n_best` captions of each image."""
     strategy = _strategy(decode, n_best)
     suppress = decode.unknown == "suppress"
     if decode.unknown == "auto":
@@ -41,7 +41,8 @@ def _strategy(decode: Decode, n_best: int) -> Beam | Sampling | None:
         raise UserError(f"The {n_best} best captions need a beam at least as large, or sampling.")
     if decode.beam == 1:
         return None
-    return Beam(decode.beam, n_best, decode.length_penalty, decode.groups, decode.diversity)
+    rows = decode.beam if decode.fit_weight else n_best  # A `Ranker` chooses among all the beams.
+    return Beam(decode.beam, rows, decode.length_penalty, decode.groups, decode.diversity)
 
 
 def _constraint(name: str, decode: Decode, vocabulary: Vocabulary) -> Constraint:

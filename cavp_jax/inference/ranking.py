@@ -33,10 +33,6 @@ class Ranker:
             return None
         return cls(decode, run.vocabulary, TextTower.of(run.features, run.name))
 
-    def candidates(self, n_best: int = 1) -> int:
-        """Returns how many captions to decode for each image, in order to keep `n_best`."""
-        return n_best if self.decode.sample else max(n_best, self.decode.beam)
-
     def __call__(
         self,
         tokens: Int[np.ndarray, "images rows *sentences steps"],

@@ -49,8 +49,7 @@ def _up_to_date_record(
     if any(hosts.gather_objects(_is_stale(record, run, split, images))):
         log.info("Scoring %s on %s", phase, name)
         ranker = Ranker.of(run, run.settings.decode)
-        rows = ranker.candidates() if ranker else 1
-        decoder = make_decoder(run.settings.decode, run.vocabulary, run.limits, rows)
+        decoder = make_decoder(run.settings.decode, run.vocabulary, run.limits)
         program = SplitDecoder.of(run.decoding_model(phase), decoder, run.settings)
         decoded = program(devices.replicate(variables), split, ranker)
         return hosts.on_leader(lambda: _score(run, phase, split, images, decoded, meteor))
