@@ -1,5 +1,6 @@
 """Estimating a pretrained network's time from its size, so that its weights are not needed."""
 
+import functools
 import time
 from collections.abc import Callable
 
@@ -32,6 +33,7 @@ def _transformer_flops(width: int, tokens: int) -> float:
     return layers * tokens * width * (24 * width + 4 * tokens)
 
 
+@functools.cache
 def _flops_a_second() -> float:
     """Times a matrix product, and scales its rate to a network on all of this host's devices."""
     on_cpu = jax.default_backend() == "cpu"

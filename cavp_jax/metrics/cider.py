@@ -68,9 +68,8 @@ class CiderD:
 
     def __init__(self, frequencies: Frequencies) -> None:
         self._table = _Table(frequencies.grams)
-        counts = np.append(
-            frequencies.counts[self._table.order], np.int64(1)
-        )  # The last is a rare one's.
+        # The last count stands for every n-gram that the table lacks.
+        counts = np.append(frequencies.counts[self._table.order], np.int64(1))
         self._idf = np.log(max(frequencies.documents, 1)) - np.log(counts)
 
     def _vectors(self, texts: Texts, numbered: Grams) -> _Vectors:
