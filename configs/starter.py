@@ -23,6 +23,6 @@ def get_config() -> ConfigDict:
             "optimizer.weight_decay": 0.1,
             "xe": {"epochs": 9, "label_smoothing": 0.1},
             "scst.epochs": 3,
-            "decode.beam": 10,
+            "decode": {"beam": 10, "fit_weight": 8.0},
         },
     )
