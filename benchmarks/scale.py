@@ -152,7 +152,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=pathlib.Path, help="a folder, which is written if it is new")
     parser.add_argument("--memory", type=float, default=12, help="the GB that it may use (12)")
-    parser.add_argument("--step", type=float, default=20, help="milliseconds that a step takes (20)")
+    parser.add_argument("--step", type=float, default=20, help="the milliseconds of a step (20)")
     parser.add_argument("--epochs", type=int, default=3)
     options = parser.parse_args()
     if not options.data.exists():
