@@ -26,6 +26,9 @@ Layer: TypeAlias = Mapping[str, Any] | ConfigDict
 _PACKAGE = pathlib.Path(__file__).parent
 # A wheel carries the configs inside the package; a clone has them beside it.
 BUNDLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+# Objects never share a folder with other features of the same images.
+_OBJECTS = "coco-objects"
+_COCO_FOLDER = pathlib.PurePath("data/coco")
 
 
 def flatten(tree: Layer, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -84,8 +87,19 @@ def make_config(*layers: Layer) -> ConfigDict:
         values = _switch_plugins(values, changes, chosen)
         checked = {name: _checked(name, value, values) for name, value in changes.items()}
         chosen |= checked
-        values |= checked
+        values |= _folder_of_source(values, checked) | checked
+    if values["data.source"] == _OBJECTS and pathlib.PurePath(values["data.dir"]) == _COCO_FOLDER:
+        raise UserError(
+            f"{_COCO_FOLDER} is for COCO's photographs or features, and config.data.source is "
+            f"{_OBJECTS}. Give another --data, or --config.data.source=coco."
+        )
     return _locked(values)
+
+
+def _folder_of_source(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the default `data.dir` after a change of source to objects, or away from them."""
+    old, new = values["data.source"], changes.get("data.source")
+    return {"data.dir": f"data/{new}"} if new and old != new and _OBJECTS in (old, new) else {}
 
 
 def stored_config(stored: Layer, changes: Layer | None = None) -> ConfigDict:
@@ -218,4 +232,5 @@ def load_config(name: PathLike, overrides: Mapping[str, Any] | None = None) -> C
     get_config = defined.get("get_config") or defined["TABLE"].config
     if row and not get_config.__code__.co_argcount:
         raise UserError(f"{path} has no rows. Leave out :{row}.")
-    return make_config(get_config(row) if row else get_config(), overrides or {})
+    untitled = {"title": ""} if "label" in (overrides or {}) else {}
+    return make_config(get_config(row) if row else get_config(), untitled, overrides or {})

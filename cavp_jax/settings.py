@@ -208,6 +208,8 @@ class Evaluation(Section):
     metrics: Incidental[Names] = ("Bleu", "METEOR", "ROUGE_L", "CIDEr", "SPICE")
     batch_size: Incidental[Count] = 100
     validation_beam: int = 0  # For choosing the best epoch; 0 is `decode`, without the fit.
+    # auto is pycocoevalcap's for English only.
+    tokenizer: Incidental[Literal["auto", "pycocoevalcap"]] = "auto"
 
 
 class Runtime(Section):

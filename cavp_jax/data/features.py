@@ -34,7 +34,7 @@ class Features:
     boxes: Float[np.ndarray, "regions 4"] | None = None  # x1, y1, x2, y2
     size: tuple[float, float] | None = None  # Width, height.
     full_name: Name | None = None  # Its name in the file, with any folders and suffix.
-    photo_digest: str = ""  # Of the pixels of the photograph that it was extracted from.
+    photo_digest: str = ""  # Of its photograph's pixels or, for objects, of them and its name.
 
     @property
     def name(self) -> Name:

@@ -17,6 +17,7 @@ class Remote(NamedTuple):
     url: str
     size: int  # In bytes.
     checksum: str = ""  # Such as sha256:…, if one has been published.
+    unpacked: int = 0  # Roughly, in bytes, for an archive of text. Photographs do not shrink.
 
     @property
     def name(self) -> str:
@@ -45,6 +46,8 @@ class Source:
     lists: dict[str, str] = dataclasses.field(default_factory=dict)  # Of images, by split.
     photos: tuple[str, ...] = ()
     features: str = ""  # In place of photographs.
+    objects: tuple[str, ...] = ()  # In place of either: files in COCO's detection format.
+    categories: int = 0  # Of those objects.
     backbone: str = BEST_BACKBONE
     grid: int = BEST_GRID
     regions: int = 36  # That a detector keeps.
@@ -64,6 +67,13 @@ _KARPATHY = Remote(
     f"{_STANFORD}/karpathy/deepimagesent/caption_datasets.zip",
     36_745_453,
     "sha256:4cfd70132527b80933105e5829dc9034eaab9573482e2e680abbab6130244817",
+    unpacked=200 * 10**6,
+)
+_COCO_ANNOTATIONS = Remote(
+    f"{_COCO_HOST}/annotations/annotations_trainval2014.zip",
+    252_872_794,
+    "sha256:031296bbc80c45a1d1f76bf9a90ead27e94e99ec629208449507a4917a3bf009",
+    unpacked=850 * 10**6,
 )
 _COCO = Source(
     "Karpathy's captions and COCO's photographs",
@@ -122,14 +132,19 @@ SOURCES = {
         truncated=(),
         features="trainval_36",
     ),
+    "coco-objects": dataclasses.replace(
+        _COCO,
+        summary="Karpathy's captions and COCO's annotated objects",
+        files=(_KARPATHY, _COCO_ANNOTATIONS),
+        photos=(),
+        truncated=(),
+        objects=("annotations/instances_train2014.json", "annotations/instances_val2014.json"),
+        categories=80,
+    ),
     "coco-server": Source(
         "the image lists that `submit` needs, and the test photographs",
         (
-            Remote(
-                f"{_COCO_HOST}/annotations/annotations_trainval2014.zip",
-                252_872_794,
-                "sha256:031296bbc80c45a1d1f76bf9a90ead27e94e99ec629208449507a4917a3bf009",
-            ),
+            _COCO_ANNOTATIONS,
             Remote(
                 f"{_COCO_HOST}/annotations/image_info_test2014.zip",
                 763_464,
@@ -196,6 +211,8 @@ def prepare_command(source: Source, downloads: str, out: str) -> str:
         detector = source.backbone == "detr"
         count = ["--regions", str(source.regions)] if detector else ["--grid", str(source.grid)]
         words += ["--backbone", source.backbone, *count]
+    elif source.objects:
+        words += ["--objects", *(f"{downloads}/{name}" for name in source.objects)]
     else:
         words += ["--features", f"{downloads}/{source.features}"]
     if source.paragraphs:
@@ -221,7 +238,7 @@ def how_to_get(name: str, folder: str, like: str = "") -> str:
     else:
         flags = f"--like {shlex.quote(like)} --out {out}" if like else f"--out {out}"
         lines += [f"- Run: cavp-jax prepare --captions CAPTIONS --images PHOTOS {flags}"]
-    if name.startswith("coco"):
+    if name in ("coco", "coco-bottom-up"):
         lines += [
             "- For scores that compare with the papers', you need a copy of the bottom-up "
             "features, whose official link is dead. With one, run:",

@@ -11,13 +11,14 @@ from etils import epath
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from cavp_jax import files
-from cavp_jax.data import disk
+from cavp_jax.data import disk, objects
 from cavp_jax.data.facts import DataFacts
 from cavp_jax.data.prepare import log_warnings, prepare
 from cavp_jax.data.readers.captions import read_captions
 from cavp_jax.data.readers.entries import Entry
 from cavp_jax.data.readers.feature_files import read_features
 from cavp_jax.data.readers.matching import Images, joined
+from cavp_jax.data.readers.object_files import read_objects
 from cavp_jax.data.splits import assign_splits
 from cavp_jax.download import fetch
 from cavp_jax.download.catalog import SOURCES, Remote, Source
@@ -92,11 +93,16 @@ class DatasetDownload:
 
     def facts(self, tag: bool = False) -> DataFacts:
         """Describes the data as it will be once it is prepared."""
+        regions, width = self.source.regions, _BOTTOM_UP_WIDTH
+        if self.spec:
+            regions, width = self.spec.regions, self.spec.width
+        elif self.source.objects:
+            regions, width = objects.REGIONS, objects.region_width(self.source.categories)
         return DataFacts(
             where=self.out,
             images=self.source.images,
-            regions=self.spec.regions if self.spec else self.source.regions,
-            width=self.spec.width if self.spec else _BOTTOM_UP_WIDTH,
+            regions=regions,
+            width=width,
             words=self.source.vocab_size,
             tagged=tag,
             paragraphs=self.source.paragraphs,
@@ -110,7 +116,7 @@ class DatasetDownload:
         """
         archives = [r for r in self.missing if r.is_archive and not (self.folder / r.name).exists()]
         largest = max((remote.size for remote in archives), default=0)
-        size = sum(remote.size for remote in self.missing) + max(largest - later_bytes, 0)
+        size = sum(r.unpacked or r.size for r in self.missing) + max(largest - later_bytes, 0)
         return disk.Need(f"the files, in {self.folder}", self.folder, size - self._bytes_begun())
 
     def disk_needs(self) -> list[disk.Need]:
@@ -196,6 +202,10 @@ class DatasetDownload:
             manifest = preparation.prepare_photos(
                 entries, self._photo_folders, self.spec, self.out, paragraphs=paragraphs, tag=tag
             )
+        elif self.source.objects:
+            found = read_objects(self.folder / name for name in self.source.objects)
+            source = found.categories.to_dict()
+            manifest = prepare(entries, found.joined(entries), self.out, tag=tag, source=source)
         else:
             features = joined(read_features([self.folder / self.source.features]), Images(entries))
             manifest = prepare(entries, features, self.out, paragraphs=paragraphs, tag=tag)
