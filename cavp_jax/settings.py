@@ -78,11 +78,13 @@ class Data(Section):
     # says what it is.
     incidental_extra = True
     dir: Incidental[str] = ""  # Prepared data; `--data` sets it.
-    source: Incidental[str] = ""  # For `--download`: coco, flickr8k, stanford or coco-bottom-up,
-    backbone: Incidental[str] = ""  # with this backbone, which may be a plug-in,
-    grid: Incidental[int] = 0  # and this grid, in place of the source's own.
-    scenes: int = 0  # With no `dir`, generate this many scenes in the run's folder,
-    scene_paragraphs: bool = False  # described by paragraphs.
+    # What `--download` fetches: coco, coco-objects, coco-bottom-up, flickr8k or stanford. A change
+    # to or from coco-objects also changes `dir` to data/<source>, unless that is set with it.
+    source: Incidental[str] = ""
+    backbone: Incidental[str] = ""  # For `--download`, in place of the source's. May be a plug-in.
+    grid: Incidental[int] = 0  # For `--download`: cells along a side, in place of the source's.
+    scenes: int = 0  # With no `dir`, generate this many scenes in the run's folder.
+    scene_paragraphs: bool = False  # Describe the generated scenes by paragraphs.
     train_splits: Names = ("train",)
     min_count: int = 5  # Rarer words become UNK.
     count_all_splits: bool = False  # Count words in all splits, as the papers do.
@@ -236,6 +238,7 @@ class Runtime(Section):
 
 class Settings(Section):
     label: Incidental[str] = ""  # What `table` calls this run.
+    title: Incidental[str] = ""  # What tables print in place of the label. A table's row sets it.
     seed: int = 0
     init_from: str = ""  # A run to take the first weights from. Its vocabulary is extended.
     data: Data = Data()
