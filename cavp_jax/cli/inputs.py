@@ -10,20 +10,39 @@ from cavp_jax.errors import UserError
 if TYPE_CHECKING:
     from cavp_jax.data.features import Damaged, Features
     from cavp_jax.data.names import Name
+    from cavp_jax.data.objects import Categories
     from cavp_jax.data.readers.entries import Entry
     from cavp_jax.data.readers.feature_files import FeatureHints
     from cavp_jax.data.readers.fields import Hints
+    from cavp_jax.data.readers.object_files import Objects
     from cavp_jax.inference.captioner import Captioner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Adds --images, --features, and the flags that say how to read features."""
+    """Adds --images, --features and --objects, and the flags that say how to read them."""
     parser.add_argument("--images", nargs="+", metavar="PATH", help="photographs, or folders")
     parser.add_argument(
         "--features",
         nargs="+",
         metavar="PATH",
         help="TSV, npy, npz or HDF5 files, folders of them, or LMDB folders",
+    )
+    parser.add_argument(
+        "--objects",
+        nargs="+",
+        metavar="FILE",
+        help="annotations or a detector's results, in COCO's format",
+    )
+    group = parser.add_argument_group("reading objects")
+    group.add_argument(
+        "--image-info",
+        nargs="+",
+        default=(),
+        metavar="FILE",
+        help="COCO files with the results' image sizes and category names",
+    )
+    group.add_argument(
+        "--min-score", type=float, default=0.5, metavar="X", help="of a result (default: 0.5)"
     )
     group = parser.add_argument_group("reading features")
     group.add_argument("--boxes", metavar="DIR", help="a folder of <id>.npy boxes")
@@ -95,9 +114,9 @@ def caption_hints(options: argparse.Namespace, prefix: str = "") -> "Hints":
 
 
 def require_one(options: argparse.Namespace) -> None:
-    """Refuses a command that has both --images and --features, or neither."""
-    if bool(options.images) == bool(options.features):
-        raise UserError("Give either photographs with --images, or their --features.")
+    """Refuses a command that has not exactly one of --images, --features and --objects."""
+    if sum(map(bool, (options.images, options.features, options.objects))) != 1:
+        raise UserError("Give either photographs with --images, or their --features or --objects.")
 
 
 def photos_of(options: argparse.Namespace, entries: "dict[str, Entry]") -> dict[str, pathlib.Path]:
@@ -126,6 +145,14 @@ def features(options: argparse.Namespace) -> "Iterator[Features | Damaged]":
     return read_features(options.features, _feature_hints(options))
 
 
+def objects(options: argparse.Namespace, known: "Categories | None" = None) -> "Objects":
+    """Reads --objects. `known` has the categories of the run that will take them."""
+    from cavp_jax.data.readers.object_files import ObjectHints, read_objects
+
+    hints = ObjectHints(options.image_info, options.min_score, options.box_format == "xyxy")
+    return read_objects(options.objects, hints, known)
+
+
 def locations(options: argparse.Namespace) -> "Iterator[tuple[Name, tuple[str, ...]]]":
     """Yields each image of --images or --features with the parts of the path that holds it."""
     from cavp_jax.data.readers.feature_files import feature_locations
@@ -133,7 +160,7 @@ def locations(options: argparse.Namespace) -> "Iterator[tuple[Name, tuple[str, .
 
     if options.features:
         yield from feature_locations(options.features, _feature_hints(options))
-    else:
+    elif options.images:
         yield from ((name, name.path) for name in name_photos(options.images).values())
 
 
@@ -143,13 +170,14 @@ def readable(
     wanted: Container[str] | None = None,
     done: Container[str] = (),
 ) -> "Iterator[Features]":
-    """Yields the features of --images or --features, with a warning for each damaged image.
+    """Yields the regions of --images, --features or --objects, and warns of each damaged image.
 
     `wanted` has the keys of the images to keep, and `done` the paths of those to leave out.
     """
     from tqdm import tqdm
 
     from cavp_jax.data.features import undamaged
+    from cavp_jax.data.objects import Categories
     from cavp_jax.vision.photos import find_photos
 
     def is_due(key: str, path: object) -> bool:
@@ -157,6 +185,9 @@ def readable(
 
     if options.features:
         items = tqdm(features(options), "features", unit="", disable=None, leave=False, delay=2)
+    elif options.objects:
+        known = Categories.stored(captioner.run.features, captioner.run.name)
+        items = objects(options, known).features()
     else:
         photos = find_photos(options.images).items()
         items = captioner.extract({key: path for key, path in photos if is_due(key, path)})
@@ -166,5 +197,5 @@ def readable(
             found = True
             yield item
     if not found:
-        where = (options.features or options.images)[0]
+        where = (options.features or options.objects or options.images)[0]
         raise UserError(f"{where} holds no readable image of those asked for. Check it.")
