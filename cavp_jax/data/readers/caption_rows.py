@@ -59,6 +59,8 @@ def read_rows(path: PathLike, hints: Hints, need_captions: bool) -> Iterator[tup
                 own_choice = choice._replace(captions=())
             try:
                 for entry in _entries(row, own_choice, part.split):
+                    if hints.results:
+                        entry.captions = [c._replace(fields=row.fields) for c in entry.captions]
                     yield row.where, entry
             except _BadRowError as error:
                 problems.append(f"{row.where}: {error}")

@@ -1,7 +1,8 @@
 """What the readers return: an image with its captions."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from cavp_jax.data.names import Name
 
@@ -9,6 +10,7 @@ from cavp_jax.data.names import Name
 class Caption(NamedTuple):
     raw: str
     tokens: str | None = None  # The file's own tokens, joined by spaces.
+    fields: Mapping[str, Any] = {}  # In a file of results, all that the caption's row says.
 
 
 @dataclasses.dataclass(slots=True)
