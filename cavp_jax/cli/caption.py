@@ -102,7 +102,7 @@ def _due(
     """Yields the images that are new or changed, and puts every image's digest in `digests`."""
     from cavp_jax.vision.photos import find_photos
 
-    if options.features:
+    if not options.images:
         for image in inputs.readable(options, captioner):
             boxes = image.relative_boxes()
             content = image.values.tobytes() + (b"" if boxes is None else boxes.tobytes())

@@ -10,6 +10,7 @@ from tabulate import tabulate
 
 from cavp_jax import files
 from cavp_jax.config import stored_config
+from cavp_jax.data.objects import are_objects
 from cavp_jax.errors import UserError
 from cavp_jax.metrics.official import decoding_note, score_cells
 from cavp_jax.models.build import count_parameters, variable_shapes
@@ -26,12 +27,7 @@ tags: [image-captioning, jax]
 
 # An image captioner made with cavp-jax
 
-```python
-from cavp_jax import Captioner
-
-for found in Captioner.load("OWNER/NAME").describe("photos/"):
-    print(found.path, found.sentence)
-```
+{usage}
 
 {facts}
 
@@ -48,6 +44,13 @@ for found in Captioner.load("OWNER/NAME").describe("photos/"):
 It may name things that are not there, and it repeats its training captions' biases. Its captions
 are no substitute for alt text that a person has checked.
 """
+_FOR_PHOTOGRAPHS = """\
+```python
+from cavp_jax import Captioner
+
+for found in Captioner.load("OWNER/NAME").describe("photos/"):
+    print(found.path, found.sentence)
+```"""
 
 
 def export(run: Run, out: files.PathLike, which: str | None = None, dtype: str = "float32") -> None:
@@ -75,7 +78,8 @@ def export(run: Run, out: files.PathLike, which: str | None = None, dtype: str =
     scores = _scores(run, which, dtype)
     if not seen.is_complete(trained_on):
         scores += " Not all of the training images are known, so a test set may hold some of them."
-    card = _CARD.format(facts=_facts(run), scores=scores, sources=_sources(entries))
+    sources = _sources(entries)
+    card = _CARD.format(usage=_usage(run), facts=_facts(run), scores=scores, sources=sources)
     with files.new_folder(out) as folder:
         Run.create(folder, config, run.vocabulary, run.style, **entries)
         seen.write(folder, trained_on)
@@ -108,12 +112,24 @@ def _sources(entries: dict[str, Any]) -> str:
     return "".join(lines)
 
 
+def _usage(run: Run) -> str:
+    """Returns an example that gives the model the kind of input that it takes."""
+    if run.features.get("source") and not are_objects(run.features):
+        return _FOR_PHOTOGRAPHS
+    given = "--objects FILE" if are_objects(run.features) else "--features PATH"
+    return f"```sh\ncavp-jax caption OWNER/NAME {given}\n```"
+
+
 def _facts(run: Run) -> str:
     parameters = count_parameters(variable_shapes(run.model, run.features["width"]))
     model = f"`{run.settings.model.name}`" + (" with CAAG" if run.settings.caag.enabled else "")
     vocabulary = f"{len(run.vocabulary) - 2:,} {run.vocabulary.units}"
     facts = [f"Model: {model}, {parameters:,} parameters, {vocabulary}"]
-    if source := run.features.get("source"):
+    source = run.features.get("source") or {}
+    if are_objects(run.features):
+        count = len(source["categories"])
+        facts.append(f"Regions: objects of {count} categories. It cannot take photographs")
+    elif source:
         facts.append(f"Features: {source['regions']} regions from `{source['backbone']}`")
     else:
         width = run.features["width"]

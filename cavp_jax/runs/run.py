@@ -271,8 +271,8 @@ class Run:
             where = f" at {self.manifest['data']['dir']}" if self.manifest["data"] else ""
             raise UserError(f"{self.folder} has no data{where}. Give prepared data with --data.")
         dataset = Dataset(folder)
-        self.check_features(dataset.features["width"], dataset.features["boxes"], folder)
         self.check_source(dataset.features, folder)
+        self.check_features(dataset.features["width"], dataset.features["boxes"], folder)
         return dataset
 
     def check_features(self, width: int, boxes: bool, where: object) -> None:

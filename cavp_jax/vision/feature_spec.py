@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from cavp_jax import plugins
 from cavp_jax.data.features import Damaged, Features
-from cavp_jax.errors import UserError
+from cavp_jax.data.objects import OBJECTS
+from cavp_jax.errors import UserError, abbreviate
 from cavp_jax.settings import Data
 from cavp_jax.vision import resizing
 from cavp_jax.vision.plugin import Backbone, is_plugin
@@ -130,6 +131,11 @@ class FeatureSpec:
                 "know how they were made. Give such features with --features, or train on data "
                 "prepared with --images."
             )
+        if source["backbone"] == OBJECTS:
+            raise UserError(
+                f"{run} was trained on objects, so it takes neither photographs nor a backbone's "
+                "features. Give --objects."
+            )
         fields: dict[str, Any] = {"resize": _unrecorded_resize(source), "code": ""} | source
         is_known = fields.keys() == {field.name for field in dataclasses.fields(cls)} and (
             is_plugin(fields["backbone"])
@@ -197,6 +203,10 @@ def source_difference(ours: dict[str, Any] | None, theirs: dict[str, Any] | None
     """Says how two stored `features.source` differ. It is empty if they are not known to."""
     if not ours or not theirs:
         return ""
+    if ours["backbone"] == theirs["backbone"] == OBJECTS and (
+        odd := {*ours["categories"]} ^ {*theirs["categories"]}
+    ):
+        return f"only one of them has the categories {abbreviate(sorted(odd))}"
     ours = ours | {"resize": ours.get("resize", _unrecorded_resize(ours))}
     theirs = theirs | {"resize": theirs.get("resize", _unrecorded_resize(theirs))}
     for field, value in ours.items():
