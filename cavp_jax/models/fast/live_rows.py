@@ -18,8 +18,8 @@ Live = Bool[Array, " rows"] | None
 Indices = Int[Array, " some"]
 
 # Each size takes time to compile, so a product gets one for every so many multiply-adds.
-_WORK_FOR_A_SIZE = 4 * 10**7
-_MOST_SIZES = 8
+_WORK_FOR_A_SIZE = 10**7
+_MOST_SIZES = 10
 
 
 @jax.custom_vjp

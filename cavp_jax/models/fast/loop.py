@@ -66,6 +66,8 @@ def scan(
 
     def tapped_step(carry: Carry, inputs_and_taps: tuple[PyTree, list[Tap]]) -> tuple[Carry, Any]:
         inputs, taps = inputs_and_taps
+        if context.platform() == "cpu":
+            inputs = lax.optimization_barrier(inputs)
         in_order = iter(taps)  # The step makes the calls that `_make_taps` saw, in that order.
 
         def next_tap(constants: PyTree, gradient: Gradient, x: Array, y: Array) -> Array:
