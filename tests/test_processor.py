@@ -65,3 +65,20 @@ def test_a_program_whose_memory_was_asked_for_is_not_compiled_again(caplog):
         assert program.memory_needed() > 0
         program.function(x)
     assert caplog.text.count("Finished XLA compilation") == 1
+
+
+@pytest.mark.parametrize(
+    ("width", "batch_sizes", "cores", "count"),
+    [
+        (192, [40, 40], 2, 2),
+        (192, [40, 40], 1, 1),
+        (192, [40, 40], 3, 2),  # Three would need padding.
+        (192, [100], 64, 4),
+        (192, [40, 16], 8, 1),
+        (192, [], 8, 1),
+        (1300, [100, 100], 8, 1),
+        (None, [100, 100], 8, 1),
+    ],
+)
+def test_a_narrow_model_divides_its_batch_evenly_among_the_cores(width, batch_sizes, cores, count):
+    assert cpu.device_count(width, batch_sizes, cores) == count
