@@ -13,6 +13,24 @@ COCO: Layer = {
     "scst": {"start_from": "last"},
 }
 
+# The papers' method on all of COCO, with its annotated objects as the regions, for a CPU.
+# So small a model does not overfit in so few epochs, and needs no dropout.
+COCO_OBJECTS: Layer = {
+    "data": {"dir": "data/coco-objects", "source": "coco-objects", "min_count": 50},
+    "model": {"hidden": 192, "embedding": 192, "attention": 96, "dropout": 0.0},
+    "xe": {
+        "epochs": 2,
+        "batch_size": 40,
+        "learning_rate": 3e-3,
+        "warmup_steps": 50,
+        "unigram_bias": True,
+        "schedule": "cosine",
+        "sampling_cap": 0.0,
+    },
+    "scst": {"epochs": 2, "batch_size": 40, "learning_rate": 5e-4, "schedule": "cosine"},
+    "decode.beam": 3,
+}
+
 # CAVP as its authors' code has it.
 RELEASED: Layer = {
     "model": {"name": "cavp", "composition": "difference", "boxes": True, "batch_norm": True},
