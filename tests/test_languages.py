@@ -6,12 +6,14 @@ import zipfile
 
 import pytest
 from helpers import needs_java
+from pycocoevalcap.cider.cider import Cider
 from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 
 from cavp_jax.data.style import Style
 from cavp_jax.data.text import Vocabulary, tokenize, units_of
-from cavp_jax.metrics import official, treebank
+from cavp_jax.metrics import java, official, treebank
 from cavp_jax.metrics.language import language_of
+from cavp_jax.metrics.tokens import tokenized
 
 
 @pytest.mark.parametrize(
@@ -87,10 +89,65 @@ def test_a_model_that_writes_the_reference_scores_fully(reference):
 
 
 @pytest.mark.parametrize(
-    "reference", ["A man's T-shirt at a café.", "The lungs are clear.", "Red t-shirt with pocket"]
+    "reference",
+    [
+        "A man's T-shirt at a café.",
+        "Men's slim-fit cotton T-shirt, navy blue",
+        "Crème brûlée w/ raspberry coulis, café-style",
+        "Mild cardiomegaly; left-sided pneumothorax",
+        "1girl, long_hair, blue_eyes",
+    ],
 )
-def test_english_is_recognised(reference):
+def test_english_is_recognised_in_any_style(reference):
     assert language_of([reference] * 30) == (True, False)
+    assert tokenized([], [[reference] * 30]).references[0][0] == treebank.tokenize(reference)
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        "Un chien noir court sur l'herbe.",
+        "Een man met een rode hoed.",
+        "Un perro negro corre por la playa.",
+        "Mężczyzna jedzie rowerem.",
+        "Um homem sentado a uma mesa.",
+    ],
+)
+def test_other_languages_are_recognised(reference):
+    assert not language_of([reference] * 30).is_english
+
+
+def test_a_space_after_an_elision_changes_no_token():
+    found = tokenized(["un chat près d&apos; un arbre ."], [["Un chat près d'un arbre."]])
+    assert found.candidates == found.references[0]
+
+
+@needs_java
+def test_one_flag_gives_pycocoevalcaps_scores_in_any_language(command, tmp_path):
+    references = [
+        "Một con chó đang nghỉ_ngơi bên_cạnh hàng_rào.",
+        "Người đàn_ông đội mũ (màu đỏ) đi xe-đạp",
+        "एक कुत्ता घास पर दौड़ रहा है।",
+        "一个 男孩 ， 穿着 「T-shirt」 。",
+        "L’enfant « joue » près d'un cerf-volant…",
+        "İstanbul'da bir köpek 🐕",
+    ]
+    results = [" ".join(text.replace("_", " ").split()[1:]) for text in references[:-1]] + ["köpek"]
+    theirs = [
+        PTBTokenizer().tokenize({i: [{"caption": text}] for i, text in enumerate(texts)})
+        for texts in (references, results)
+    ]
+    for name, texts in (("references", references), ("results", results)):
+        (tmp_path / name).write_text(json.dumps(dict(enumerate(texts))))
+    flags = "--references", tmp_path / "references", "--metrics", "CIDEr", "--json"
+    score = "score", "--results", tmp_path / "results", *flags
+    expected = pytest.approx(Cider().compute_score(*theirs)[0])
+    assert json.loads(command(*score))["CIDEr"] != expected
+    flag = "--tokenizer", "pycocoevalcap"
+    assert json.loads(command(*score, *flag))["CIDEr"] == expected
+    (system,) = json.loads(command("compare", tmp_path / "results", *flags, *flag))
+    assert system["scores"][0]["CIDEr"] == expected
+    assert java.treebank_tokens(["a\rb\u2028c", "", "d"]) == ["a b c", "", "d"]
 
 
 @pytest.mark.parametrize("reference", ["एक कुत्ता दौड़ रहा है", "một con chó nghỉ", "一只狗"])

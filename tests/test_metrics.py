@@ -207,7 +207,8 @@ def test_several_captions_for_each_image(command, tmp_path):
     (tmp_path / "truths").write_text(json.dumps(truths))
     (tmp_path / "results").write_text(json.dumps(rows))
     files = "--references", tmp_path / "truths", "--results", tmp_path / "results"
-    scores = json.loads(command("score", *files, "--json", "--metrics", "CIDEr"))
+    assert "swapped" in command("score", *files, "--metrics", "CIDEr", fails=True)
+    scores = json.loads(command("score", *files, "--json", "--n-best", "--metrics", "CIDEr"))
 
     def bleu(*pairs):
         candidates = {key: [captions[key][rank]] for key, rank in pairs}

@@ -76,6 +76,11 @@ def test_it_scores_scene_graphs_in_one_process_and_parses_a_reference_once(
     spice.close()
 
 
+def test_a_java_without_its_compiler_is_named(monkeypatch):
+    monkeypatch.setenv("JDK_JAVA_OPTIONS", "--limit-modules java.base")
+    assert "jdk.compiler" in official.unavailable(["SPICE"])["SPICE"]
+
+
 def test_without_corenlps_models_the_score_is_missing_and_the_others_stand(corenlp):
     scores = official.score({"1": "a dog"}, {"1": ["A dog."]}, ["SPICE", "ROUGE_L"])
     assert scores.overall == {"ROUGE_L": 1}

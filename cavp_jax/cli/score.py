@@ -1,9 +1,16 @@
 """Score a file of captions against references, or against the photographs themselves."""
 
 import argparse
+import logging
+import pathlib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from cavp_jax.cli import common, inputs
-from cavp_jax.errors import UserError
+from cavp_jax.errors import UserError, abbreviate
+
+if TYPE_CHECKING:
+    from cavp_jax.data.readers.entries import Entry
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,39 +22,70 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         "--results", required=True, metavar="FILE", help="the same, such as [{image_id, caption}]"
     )
     parser.add_argument("--paragraphs", action="store_true", help="add length and repetition")
+    parser.add_argument(
+        "--n-best", action="store_true", help="the results list several captions, the best first"
+    )
     inputs.add_caption_flags(parser, "references")
     inputs.add_caption_flags(parser, "results", prefix="result-")
     common.add_metrics(parser, default=())
+    add_tokenizer(parser)
     common.add_json(parser)
+
+
+def add_tokenizer(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tokenizer",
+        choices=("auto", "pycocoevalcap"),
+        help="pycocoevalcap's tokens in any language, to repeat published figures; auto gives "
+        "them to English only (default: a run's evaluation.tokenizer, or auto)",
+    )
 
 
 def run(options: argparse.Namespace) -> None:
     from cavp_jax.data.readers.captions import read_captions
     from cavp_jax.metrics import official
     from cavp_jax.metrics.diversity import score_several
-    from cavp_jax.metrics.results import read_several, read_without_references
+    from cavp_jax.metrics.results import read_results, read_without_references
 
     metrics = _metrics(options)
     hints = inputs.caption_hints(options, prefix="result-")
     if options.references:
         entries = read_captions(options.references, inputs.caption_hints(options))
-        captions, references = read_several(options.results, entries, hints, options.match_by)
+        results, references = read_results(
+            options.results, entries, hints, options.match_by, options.n_best
+        )
     else:
         entries = read_captions([options.results], hints)
-        captions = read_without_references(options.results, entries)
+        results = read_without_references(options.results, entries, options.n_best)
         references = {}
+    captions = {key: [caption.raw for caption in results[key]] for key in results}
     images = None
     if set(metrics) - set(official.METRICS):  # The others need no JAX.
         from cavp_jax.vision.scored_images import ScoredImages
 
-        images = ScoredImages(photos=inputs.photos_of(options, entries))
-    scores = score_several(captions, references, metrics, images)
+        images = ScoredImages(photos=_photos(options, entries, captions))
+    scores = score_several(captions, references, metrics, images, options.tokenizer or "auto")
     if not scores.per_image:
         raise UserError(f"Nothing could be scored: {next(iter(scores.missing.values()))}.")
-    official.warn_missing(scores.missing)
     if options.paragraphs:
-        scores.overall |= official.paragraph_statistics(own[0] for own in captions.values())
+        scores.overall |= official.paragraph_statistics(texts[0] for texts in captions.values())
     common.print_one_row("", scores.overall, official.units_note(scores.units), options.json)
+    (official.refuse_missing if options.metrics else official.warn_missing)(scores.missing)
+
+
+def _photos(
+    options: argparse.Namespace, entries: "dict[str, Entry]", captioned: Iterable[str]
+) -> dict[str, pathlib.Path]:
+    """Returns the photographs of --images by key, and names those that have no caption."""
+    from cavp_jax.vision.photos import name_photos
+
+    photos = inputs.photos_of(options, entries)
+    scored = {photos.get(key) for key in captioned}
+    if skipped := [path for path in name_photos(options.images or ()) if path not in scored]:
+        logging.getLogger(__name__).warning(
+            f"Skipped {len(skipped):,} photographs that have no result: {abbreviate(skipped, 3)}"
+        )
+    return photos
 
 
 def _metrics(options: argparse.Namespace) -> list[str]:
@@ -59,9 +97,11 @@ def _metrics(options: argparse.Namespace) -> list[str]:
         metrics += official.METRICS
     if not options.metrics and options.images:
         metrics.append(official.FIT)
-    official.check_metrics(metrics)
+    official.check_metrics(metrics, options.tokenizer or "auto")
     if not metrics:
         raise UserError("Give --references, --images or both, to score the captions against.")
     if not options.references and (needy := [name for name in metrics if name in official.METRICS]):
         raise UserError(f"{needy[0]} needs --references.")
+    if options.images and set(metrics) <= set(official.METRICS):
+        raise UserError(f"None of the metrics looks at --images. Add {official.FIT} to --metrics.")
     return metrics

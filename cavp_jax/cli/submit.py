@@ -3,6 +3,7 @@
 import argparse
 import io
 import json
+import logging
 import re
 import zipfile
 
@@ -49,6 +50,8 @@ def run(options: argparse.Namespace) -> None:
             f"{len(missing):,} images have an empty caption or no readable features: "
             f"{abbreviate(missing)}. Add their features, or give them a caption with --fill."
         )
+    if missing:
+        logging.getLogger(__name__).warning(f"--fill captions {abbreviate(missing, 20)}.")
     captions |= dict.fromkeys(missing, options.fill)
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:

@@ -1,30 +1,36 @@
 """Finds signs that a score would not mean what its reader thinks."""
 
+import collections
+import itertools
 import re
 from collections.abc import Collection, Iterator, Sequence
 
 from cavp_jax.errors import abbreviate
+from cavp_jax.metrics.tokens import Tokenized
 
 _FEW_IMAGES = 10
-# What training scripts put around a caption, and what subword tokenizers leave in it.
-_MARKERS = re.compile(
-    r"</?(?:s|start|end|[bes]os|pad|sep|cls)>|<\|\S+\|>|\[(?:cls|sep|pad)\]"
-    r"|\b(?:startseq|endseq)\b|(?<!\S)(?:##|▁|ġ)|@@(?!\S)"
-)
+_LENGTH_RATIO = 1.75  # At this ratio to COCO's references, CIDEr's length penalty takes over half.
+_NOT_TEXT = {
+    "a tokenizer's marks or tags": re.compile(
+        r"<[/|｜]?[a-z][^<>]*>|\[/?(?:cls|sep|pad|unk|mask|[bes]os|start|end|inst|unused\d+)\]"
+        r"|\b(?:(?:start|end)_?seq)\b|^[bs]os |\beos$|(?<!\S)(?:##\w|▁|ġ)|@@(?!\S)|@-@",
+        re.IGNORECASE,
+    ),
+    "markup": re.compile(
+        r"\*\*|```|^\s*(?:#+|[*•]) |\]\(http|\\[nt]|\\u[0-9a-f]{4}|^\s*(?:[\[{(]\s*|b)['\"]"
+        r"|\b(?:assistant|user|caption|answer):|^assistant$",
+        re.IGNORECASE | re.MULTILINE,
+    ),
+}
 
 
 def cautions(
-    candidates: Sequence[str],
-    truths: Sequence[Sequence[str]],
-    with_cider: bool,
-    raw: tuple[Collection[str], Collection[str]],
+    tokens: Tokenized, with_cider: bool, raw: tuple[Collection[str], Collection[str]]
 ) -> Iterator[str]:
-    """Yields warnings about tokenised captions and their references, `truths`.
-
-    `raw` has the captions and the references as they were written.
-    """
-    references = [text for own in truths for text in own]
-    distinct = len({tuple(own) for own in truths})
+    """Yields warnings about captions and their references. `raw` has both as they were written."""
+    candidates = tokens.candidates
+    references = [text for group in tokens.references for text in group]
+    distinct = len({tuple(group) for group in tokens.references})
     if with_cider and distinct < _FEW_IMAGES:
         outcome = "is always 0" if distinct == 1 else "says little"
         yield (
@@ -34,25 +40,45 @@ def cautions(
     if empty := sum(not text for text in candidates):
         yield f"{empty:,} of {len(candidates):,} captions are empty, and score 0."
     for name, texts in zip(("captions", "references"), raw, strict=True):
-        marked = [found[0] for text in texts if (found := _MARKERS.search(text.lower()))]
-        if len(marked) > 0.05 * len(texts):
-            yield (
-                f"{len(marked):,} of {len(texts):,} {name} hold a tokenizer's marks, such as "
-                f"{marked[0]}, which are scored as words. Remove them."
-            )
+        for kind, pattern in _NOT_TEXT.items():
+            marks = [found[0].strip() for text in texts if (found := pattern.search(text))]
+            if len(marks) > 0.05 * len(texts):
+                yield (
+                    f"{len(marks):,} of {len(texts):,} {name} hold {kind}, such as {marks[0]:.40}, "
+                    "which the scores take for words. Remove that."
+                )
     written, known = " ".join(candidates).split(), " ".join(references).split()
+    if not (written and known):
+        return
+    lengths = len(written) / len(candidates), len(known) / len(references)
+    if max(lengths) > _LENGTH_RATIO * min(lengths):
+        yield (
+            f"The captions are much {'longer' if lengths[0] > lengths[1] else 'shorter'} than the "
+            f"references: {lengths[0]:.1f} {tokens.units} against {lengths[1]:.1f}. The scores "
+            "then measure length more than content."
+        )
+    if sum(map(set(known).__contains__, written)) < 0.1 * len(written):
+        yield "The captions and the references share hardly a word. Are they in one language?"
     for name, ours, theirs in (("captions", written, known), ("references", known, written)):
-        if respelt := _respelt(ours, set(theirs)):
+        if respelt := _respelt(ours, theirs):
             yield (
                 f"The captions and the references are tokenised differently, which lowers the "
                 f"scores: the {name} have {abbreviate(respelt, 3)}."
             )
 
 
-def _respelt(words: Sequence[str], others: set[str]) -> list[str]:
-    """Lists words that `others` has with marks inside, if there are enough to matter."""
-    marked = {re.sub(r"['_.-]", "", other): other for other in others if not other.isalnum()}
-    found = [word for word in words if word not in others and len(word) > 2 and word in marked]
-    if len(found) <= 0.01 * len(words):
-        return []
-    return [f"{word} for {marked[word]}" for word in dict.fromkeys(found)]
+def _respelt(words: Sequence[str], others: Sequence[str]) -> list[str]:
+    """Lists words and pairs that `others` has as one word, if there are enough to matter."""
+    ours, theirs = collections.Counter(words), collections.Counter(others)
+    spelling = {_letters(word): word for word in theirs if word not in ours}
+    pairs = collections.Counter(map(" ".join, itertools.pairwise(words)))
+    shares = {
+        f"{text} for {other}": min(count / len(words), theirs[other] / len(others))
+        for text, count in (ours + pairs).items()
+        if len(text) > 2 and text not in theirs and (other := spelling.get(_letters(text)))
+    }
+    return sorted(shares, key=lambda text: -shares[text]) if sum(shares.values()) > 0.01 else []
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"['_. -]", "", text)

@@ -1,53 +1,58 @@
 """Scores several captions for each image: how good the best one is, and how much they differ."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from cavp_jax.data.text import Units, tokenize
-from cavp_jax.metrics import java, official, plugin
+from cavp_jax.metrics import bleu, java, official, plugin
+from cavp_jax.metrics.tokens import Tokenizer, tokenized
 
 Texts = Mapping[str, Sequence[str]]  # By image.
 
 
 def score_several(
-    captions: Texts, references: Texts, metrics: Sequence[str], images: plugin.Images | None = None
+    captions: Texts,
+    references: Texts,
+    metrics: Sequence[str],
+    images: plugin.Images | None = None,
+    tokenizer: Tokenizer = "auto",
 ) -> official.Scores:
     """Scores each image's first caption and, if any image has more, adds oracle and diversity."""
     meteor = java.Meteor()
     ranks = []
     for rank in range(max(map(len, captions.values()))):
         # Every rank has all the images, so that CIDEr's document frequencies stay the same.
-        chosen = {key: own[min(rank, len(own) - 1)] for key, own in captions.items()}
-        ranks.append(official.score(chosen, references, metrics, meteor, rank > 0, images))
+        chosen = {key: texts[min(rank, len(texts) - 1)] for key, texts in captions.items()}
+        ranks.append(
+            official.score(chosen, references, metrics, meteor, rank > 0, images, tokenizer)
+        )
     scores = ranks[0]
     if len(ranks) > 1:
         for name in scores.per_image:
             is_detail = name.startswith(("Bleu_1", "Bleu_2", "Bleu_3", "SPICE_"))
-            if not is_detail and all(name in own.per_image for own in ranks):
-                best = np.max([own.per_image[name] for own in ranks], axis=0)
+            if not is_detail and all(name in rank.per_image for rank in ranks):
+                best = np.max([rank.per_image[name] for rank in ranks], axis=0)
                 scores.overall[f"Oracle_{name}"] = float(best.mean())
-        several = {key: own for key, own in captions.items() if len(own) > 1}
-        scores.overall |= _diversity(several, scores.units) | {"mBleu_4": _mutual_bleu(several)}
+        several = [texts for texts in captions.values() if len(texts) > 1]
+        scores.overall |= _diversity(several, scores.units)
+        scores.overall["mBleu_4"] = _mutual_bleu(tokenized([], several, tokenizer).references)
     return scores
 
 
-def _diversity(captions: Texts, units: Units) -> dict[str, float]:
+def _diversity(captions: Sequence[Sequence[str]], units: Units) -> dict[str, float]:
     """Returns the mean share of distinct captions, and of distinct n-grams to words (Div-n)."""
     rows = []
-    for own in captions.values():
-        texts = [tuple(tokenize(text, units)) for text in own]
+    for group in captions:
+        texts = [tuple(tokenize(text, units)) for text in group]
         words = max(sum(map(len, texts)), 1)
         grams = ({t[i : i + n] for t in texts for i in range(len(t) - n + 1)} for n in (1, 2))
         rows.append([len(set(texts)) / len(texts), *(len(found) / words for found in grams)])
     return dict(zip(("Distinct", "Div_1", "Div_2"), np.mean(rows, axis=0).tolist(), strict=True))
 
 
-def _mutual_bleu(captions: Texts) -> float:
-    """Returns the mean, over the ranks, of BLEU-4 against the image's other captions."""
-    scores = []
-    for rank in range(max(map(len, captions.values()))):
-        chosen = {key: own[rank] for key, own in captions.items() if rank < len(own)}
-        others = {key: [*own[:rank], *own[rank + 1 :]] for key, own in captions.items()}
-        scores.append(official.score(chosen, others, ["Bleu"], quiet=True).overall["Bleu_4"])
-    return float(np.mean(scores))
+def _mutual_bleu(captions: Sequence[Sequence[str]]) -> float:
+    """Returns the mean, over the ranks, of BLEU-4 against the image's other tokenised captions."""
+    ranks = itertools.zip_longest(*map(bleu.counts_among, captions))
+    return float(np.mean([bleu.corpus_score([*filter(None, rows)]) for rows in ranks]))

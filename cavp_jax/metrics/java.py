@@ -1,8 +1,8 @@
-"""pycocoevalcap's Java programs: METEOR and SPICE.
+"""pycocoevalcap's Java programs: its tokenizer, METEOR and SPICE.
 
 Its own wrappers write into the install folder, let a stray line break shift captions onto the
 wrong images, hang when Java dies, and download CoreNLP unasked. These run the same jars with the
-same settings, each as one long-lived process.
+same settings, the two scorers as long-lived processes.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ class UnavailableError(UserError):
 
 
 def _folder(part: str) -> pathlib.Path:
-    """Returns the folder of pycocoevalcap's `meteor` or `spice`, if there is a Java to run it."""
+    """Returns the folder of one of pycocoevalcap's programs, if there is a Java to run it."""
     if not shutil.which("java"):
         raise UnavailableError("Java is not installed (apt-get install default-jre-headless)")
     return pathlib.Path(str(importlib.resources.files("pycocoevalcap") / part))
@@ -50,9 +50,35 @@ def version() -> int | None:
     return int(found[1]) if found else None
 
 
+def _lacks_compiler() -> bool:
+    """Returns whether Java has been packaged without the module that runs a source file."""
+    said = subprocess.run(["java", "--list-modules"], capture_output=True)
+    return b"jdk.compiler" not in said.stdout
+
+
 def check_meteor() -> None:
     """Raises an `UnavailableError` if METEOR cannot run here."""
     _folder("meteor")
+
+
+def treebank_tokens(texts: Sequence[str]) -> list[str]:
+    """Returns what pycocoevalcap's PTBTokenizer makes of each text."""
+    from pycocoevalcap.tokenizer import ptbtokenizer
+
+    jar = _folder("tokenizer") / ptbtokenizer.STANFORD_CORENLP_3_4_1_JAR
+    options = "edu.stanford.nlp.process.PTBTokenizer", "-preserveLines", "-lowerCase"
+    done = subprocess.run(
+        ["java", "-Dfile.encoding=UTF-8", "-cp", jar, *options],
+        input="".join(f"{' '.join(text.splitlines())}\n" for text in texts).encode(),
+        capture_output=True,
+        env=_environment(),
+    )
+    lines = done.stdout.decode().split("\n")[:-1]
+    if done.returncode or len(lines) != len(texts):
+        said = done.stderr.decode(errors="replace").strip()[-300:]
+        raise UserError(f"pycocoevalcap's tokenizer failed, saying: {said}")
+    dropped = set(ptbtokenizer.PUNCTUATIONS)
+    return [" ".join(w for w in line.rstrip().split(" ") if w not in dropped) for line in lines]
 
 
 def _environment() -> dict[str, str]:
@@ -172,6 +198,10 @@ class Spice(_Process):
         if (found := version() or 0) < _FIRST_JAVA_FOR_SPICE:
             raise UnavailableError(
                 f"SPICE needs Java {_FIRST_JAVA_FOR_SPICE} or later, and this is Java {found}"
+            )
+        if _lacks_compiler():
+            raise UnavailableError(
+                "this Java lacks the module jdk.compiler (apt-get install default-jdk-headless)"
             )
         for place in (spice_cache() / CORENLP, folder / "lib"):  # pycocoevalcap fills the second.
             jars = [place / name for name in _CORENLP_JARS]

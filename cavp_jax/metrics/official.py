@@ -10,9 +10,10 @@ import numpy as np
 from cavp_jax import plugins
 from cavp_jax.data.text import Units, split_sentences, tokenize, units_of
 from cavp_jax.errors import UserError, abbreviate
-from cavp_jax.metrics import java, plugin, treebank
+from cavp_jax.metrics import java, plugin
 from cavp_jax.metrics.cautions import cautions
 from cavp_jax.metrics.language import language_of
+from cavp_jax.metrics.tokens import Tokenized, Tokenizer, tokenized
 
 log = logging.getLogger(__name__)
 
@@ -30,14 +31,27 @@ class Scores:
     per_image: dict[str, list] = dataclasses.field(default_factory=dict)
     missing: dict[str, str] = dataclasses.field(default_factory=dict)
     units: Units = "words"
+    bleu_counts: list[list[int]] = dataclasses.field(default_factory=list)  # See bleu.py.
 
     def add(self, name: str, overall: float, per_image: Iterable[float | None]) -> None:
         self.overall[name] = float(overall)
         self.per_image[name] = [None if x is None else float(x) for x in per_image]
 
 
-def check_metrics(metrics: Iterable[str]) -> None:
-    """Refuses unknown names, and plug-ins that cannot be imported."""
+def metric_of(score: str) -> str:
+    """Returns the metric that gives a score, such as Bleu for Bleu_4."""
+    if score.startswith(FIT) and score.endswith("_cosine"):
+        return FIT
+    return score.partition("_")[0] if score.startswith(("Bleu_", "SPICE_")) else score
+
+
+def check_metrics(metrics: Iterable[str], tokenizer: Tokenizer = "auto") -> None:
+    """Refuses unknown names, plug-ins that cannot be imported, and a tokenizer that cannot run."""
+    if tokenizer == "pycocoevalcap" and not java.version():
+        raise UserError(
+            "pycocoevalcap's tokenizer needs Java (apt-get install default-jre-headless). "
+            "English gets its tokens by default, without Java."
+        )
     for metric in metrics:
         if "." in metric:
             plugins.load_function(metric, "evaluation.metrics")
@@ -48,9 +62,11 @@ def check_metrics(metrics: Iterable[str]) -> None:
             )
 
 
-def unavailable(metrics: Sequence[str], references: Iterable[str] = ()) -> dict[str, str]:
+def unavailable(
+    metrics: Sequence[str], references: Iterable[str] = (), tokenizer: Tokenizer = "auto"
+) -> dict[str, str]:
     """Returns the metrics that this machine cannot score on these references, with the reasons."""
-    if language_of(references).has_other_script:
+    if tokenizer == "auto" and language_of(references).has_other_script:
         return {metric: _OTHER_SCRIPT for metric in metrics if metric in _ENGLISH_ONLY}
     missing = {}
     for metric, check in (("METEOR", java.check_meteor), ("SPICE", java.Spice)):
@@ -69,6 +85,7 @@ def score(
     meteor: java.Meteor | None = None,
     quiet: bool = False,
     images: plugin.Images | None = None,
+    tokenizer: Tokenizer = "auto",
 ) -> Scores:
     """Scores one caption for each image of `results`.
 
@@ -81,7 +98,7 @@ def score(
     official = [metric for metric in metrics if metric in METRICS]
     scores = Scores(units=units_of(results.values()))
     if official:
-        scores = _official_scores(results, references, official, meteor, quiet)
+        scores = _official_scores(results, references, official, meteor, quiet, tokenizer)
     for metric in metrics:
         if metric not in METRICS:
             assert images is not None
@@ -120,50 +137,53 @@ def _official_scores(
     metrics: Sequence[str],
     meteor: java.Meteor | None,
     quiet: bool,
+    tokenizer: Tokenizer,
 ) -> Scores:
     texts = [text for key in results for text in references[key]]
     language = language_of(texts)
-    # If either side is not segmented into words, only their characters can be compared.
-    sides = units_of(results.values()), units_of(texts)
-    scores = Scores(units="characters" if "characters" in sides else "words")
-
-    def tokens(text: str) -> str:
-        if language.is_english and scores.units == "words":
-            return treebank.tokenize(text)
-        return " ".join(tokenize(text, scores.units))
-
-    candidates = [tokens(text) for text in results.values()]
-    truths = [[tokens(text) for text in references[key]] for key in results]
+    tokens = tokenized(list(results.values()), [references[key] for key in results], tokenizer)
+    scores = Scores(units=tokens.units)
     for metric in metrics:
         try:
-            if metric in _ENGLISH_ONLY and language.has_other_script:
+            if metric in _ENGLISH_ONLY and language.has_other_script and tokenizer == "auto":
                 raise java.UnavailableError(_OTHER_SCRIPT)
-            _add(scores, metric, candidates, truths, meteor or java.Meteor())
+            _add(scores, metric, tokens, meteor or java.Meteor())
         except java.UnavailableError as error:
             scores.missing[metric] = str(error)
     if quiet:
         return scores
-    for caution in cautions(candidates, truths, "CIDEr" in metrics, (results.values(), texts)):
+    for caution in cautions(tokens, "CIDEr" in metrics, (results.values(), texts)):
         log.warning(caution)
-    if not language.is_english and scores.units == "words":
-        log.info("The references are not English, so both sides are split as a model's words are.")
-        if used := [metric for metric in _ENGLISH_ONLY if metric in scores.overall]:
-            log.warning(f"{abbreviate(used)}: made for English, so of little worth here.")
+    if not tokens.is_treebank and tokens.units == "words":
+        log.info(
+            "The references are not English, so both sides are split as a model's words are. To "
+            "repeat a published figure, give --tokenizer pycocoevalcap."
+        )
+    if tokens.is_treebank and "characters" in (units_of(results.values()), units_of(texts)):
+        log.warning("pycocoevalcap takes text without spaces for one word. Segment it first.")
+    if not language.is_english and (used := [m for m in _ENGLISH_ONLY if m in scores.overall]):
+        log.warning(f"{abbreviate(used)}: made for English, so of little worth here.")
     return scores
 
 
-def _add(
-    scores: Scores, metric: str, candidates: list[str], truths: list[list[str]], meteor: java.Meteor
-) -> None:
-    """Computes one metric on tokenised texts, and adds it to `scores`."""
-    from pycocoevalcap.bleu.bleu import Bleu
+def _add(scores: Scores, metric: str, tokens: Tokenized, meteor: java.Meteor) -> None:
+    """Computes one metric, and adds it to `scores`."""
+    from pycocoevalcap.bleu.bleu_scorer import BleuScorer
     from pycocoevalcap.cider.cider import Cider
     from pycocoevalcap.rouge.rouge import Rouge
 
+    candidates, truths = tokens.candidates, tokens.references
     pair = dict(enumerate(truths)), {i: [candidate] for i, candidate in enumerate(candidates)}
     if metric == "Bleu":
-        for n, result in enumerate(zip(*Bleu(4).compute_score(*pair, verbose=0), strict=True), 1):
+        scorer = BleuScorer(n=4)
+        for texts in zip(candidates, truths, strict=True):
+            scorer += texts
+        for n, result in enumerate(zip(*scorer.compute_score("closest"), strict=True), 1):
             scores.add(f"Bleu_{n}", *result)
+        for found in scorer.ctest:
+            length = found["testlen"]
+            closest = min((abs(other - length), other) for other in found["reflen"])[1]
+            scores.bleu_counts.append([length, closest, *found["correct"]])
     elif metric == "METEOR":
         scores.add(metric, *meteor(candidates, truths))
     elif metric == "SPICE":
@@ -191,6 +211,12 @@ def missing_notes(missing: Mapping[str, str], opening: str = "Not scored") -> li
 def warn_missing(missing: Mapping[str, str]) -> None:
     for note in missing_notes(missing):
         log.warning(note)
+
+
+def refuse_missing(missing: Mapping[str, str]) -> None:
+    """Fails a command that was asked for these metrics by name."""
+    if missing:
+        raise UserError(" ".join(missing_notes(missing)))
 
 
 def paragraph_statistics(paragraphs: Iterable[str]) -> dict[str, float]:

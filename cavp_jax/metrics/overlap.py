@@ -12,7 +12,7 @@ Text = Sequence[int]
 _BETA = 1.2  # ROUGE-L's weight of recall over precision.
 
 
-def _counts(text: Text) -> collections.Counter:
+def ngram_counts(text: Sequence) -> collections.Counter:
     """Counts the text's n-grams, for n = 1 to 4."""
     return collections.Counter(
         gram for n in range(1, 5) for gram in zip(*(text[i:] for i in range(n)), strict=False)
@@ -23,12 +23,12 @@ def bleu4(candidates: Sequence[Text], references: Sequence[Text]) -> list[float]
     """Scores each candidate against the same references."""
     most: collections.Counter = collections.Counter()
     for reference in references:
-        most |= _counts(reference)
+        most |= ngram_counts(reference)
     scores = []
     for candidate in candidates:
         length = len(candidate)
         matches = [0] * 4
-        for gram, count in (_counts(candidate) & most).items():
+        for gram, count in (ngram_counts(candidate) & most).items():
             matches[len(gram) - 1] += count
         precisions = [(m + 1e-15) / (max(0, length - n) + 1e-9) for n, m in enumerate(matches)]
         closest = min((abs(len(r) - length), len(r)) for r in references)[1]

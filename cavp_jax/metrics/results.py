@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from cavp_jax.data.names import unpadded
 from cavp_jax.data.readers.captions import check_lines_pair, read_captions
-from cavp_jax.data.readers.entries import Entry
+from cavp_jax.data.readers.entries import Caption, Entry
 from cavp_jax.data.readers.fields import Hints
 from cavp_jax.data.readers.matching import Images
 from cavp_jax.errors import UserError, abbreviate
@@ -14,24 +14,24 @@ from cavp_jax.files import PathLike
 log = logging.getLogger(__name__)
 
 Texts = dict[str, list[str]]  # By image.
+Results = dict[str, list[Caption]]  # Each image's captions, the best first.
+
+# A file whose rows have one of these says that it is an n-best list. `caption` writes the last two.
+_RANKING_FIELDS = {"rank", "score", "log_probability"}
 
 
 def read_results(
-    path: PathLike, entries: Mapping[str, Entry], hints: Hints, match_by: str | None = None
-) -> tuple[dict[str, str], Texts]:
-    """Does as `read_several`, for a file that must have one caption for each image."""
-    captions, references = read_several(path, entries, hints, match_by)
-    if any(len(own) > 1 for own in captions.values()):
-        raise UserError(
-            f"{path} has several captions for each image. Keep the best, or use `score`."
-        )
-    return {key: own[0] for key, own in captions.items()}, references
+    path: PathLike,
+    entries: Mapping[str, Entry],
+    hints: Hints,
+    match_by: str | None = None,
+    n_best: bool = False,
+) -> tuple[Results, Texts]:
+    """Returns the file's captions and their images' references, both by the keys of `entries`.
 
-
-def read_several(
-    path: PathLike, entries: Mapping[str, Entry], hints: Hints, match_by: str | None = None
-) -> tuple[Texts, Texts]:
-    """Returns the file's captions and their images' references, both by the keys of `entries`."""
+    Args:
+        n_best: The user says that the file lists several captions for an image, the best first.
+    """
     given = list(read_captions([path], hints).values())
     check_lines_pair(given, list(entries.values()), path, hints)
     keys = _find_images(given, entries, match_by, path, hints)
@@ -41,26 +41,42 @@ def read_several(
             "Check that the two files belong together. If only their folders differ, give "
             "--match-by name."
         )
-    return _with_references(path, _captions(path, given, [str(key) for key in keys]), entries)
+    captions = _captions(path, given, [str(key) for key in keys], n_best)
+    return _with_references(path, captions, entries)
 
 
-def read_without_references(path: PathLike, given: Mapping[str, Entry]) -> Texts:
+def read_without_references(path: PathLike, given: Mapping[str, Entry], n_best: bool) -> Results:
     """Returns the captions of a file of results, which has been read as `given`."""
-    return _captions(path, list(given.values()), list(given))
+    return _captions(path, list(given.values()), list(given), n_best)
 
 
-def _captions(path: PathLike, given: list[Entry], keys: list[str]) -> Texts:
+def _captions(path: PathLike, given: list[Entry], keys: list[str], n_best: bool) -> Results:
     """Returns the results' captions under these keys, and refuses a repeated or an empty row."""
+    several = [entry for entry in given if len(entry.captions) > 1]
     # If only a few images have several captions, those are rows that were repeated by mistake.
-    has_several = sum(len(entry.captions) > 1 for entry in given) > len(given) / 2
-    captions: Texts = {}
+    if not n_best and len(several) > len(given) / 2:
+        n_best = all(_RANKING_FIELDS & c.fields.keys() for entry in several for c in entry.captions)
+        if not n_best:
+            raise UserError(
+                f"{path} has several captions for an image, as references do. Are the references "
+                "and the results swapped? If it is an n-best list, give `score` the flag --n-best."
+            )
+    captions: Results = {}
     for entry, key in zip(given, keys, strict=True):
-        if not entry.captions or (len(entry.captions) > 1 and not has_several) or key in captions:
+        if not entry.captions or (len(entry.captions) > 1 and not n_best) or key in captions:
             raise UserError(
                 f"{path}: image {entry.key} must have exactly one caption. Keep the best one."
             )
-        captions[key] = [caption.raw for caption in entry.captions]
+        captions[key] = _by_rank(entry.captions)
     return captions
+
+
+def _by_rank(captions: list[Caption]) -> list[Caption]:
+    """Sorts an image's captions by their rank, if each has one."""
+    try:
+        return sorted(captions, key=lambda caption: float(caption.fields["rank"]))
+    except (KeyError, TypeError, ValueError):
+        return captions
 
 
 def _find_images(
@@ -89,8 +105,8 @@ def _find_images(
 
 
 def _with_references(
-    path: PathLike, captions: Texts, entries: Mapping[str, Entry]
-) -> tuple[Texts, Texts]:
+    path: PathLike, captions: Results, entries: Mapping[str, Entry]
+) -> tuple[Results, Texts]:
     """Leaves out the images that have no usable reference, with a warning."""
     texts = {
         key: [c.raw for c in entry.captions if c.raw.strip()] for key, entry in entries.items()
