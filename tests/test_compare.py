@@ -8,6 +8,9 @@ import pytest
 
 from cavp_jax.errors import UserError
 from cavp_jax.metrics.chair import Chair
+from cavp_jax.report.pictures import thumbnail
+from cavp_jax.runs.run import Run
+from cavp_jax.vision.scored_images import ScoredImages
 
 THINGS = "dog cat horse sheep cow bird kite bench clock vase cake pizza".split()
 
@@ -75,6 +78,79 @@ def test_a_run_is_scored_on_the_references_that_are_given(run, command, tmp_path
     assert stored["scores"][0]["CIDEr"] > 0
     rescored, same = json.loads(command(*words, "--references", tmp_path / "other.json"))
     assert rescored["scores"][0]["CIDEr"] == same["scores"][0]["CIDEr"] == 0
+
+
+def edit_record(run, **changes):
+    path = run / "scores/scst_test.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_an_image_that_a_run_left_out_is_left_out_for_all(run, command, tmp_path):
+    whole = shutil.copy(run / "captions/scst_test.json", tmp_path / "whole.json")
+    (run / "captions/scst_test.json").write_text(json.dumps(json.loads(whole.read_text())[1:]))
+    references = "--references", run / "data/test.json"
+    words = "--results", run / "captions/scst_test.json", "--metrics", "CIDEr", "--json"
+    expected = json.loads(command("score", *references, *words))
+    record = Run(run).scores("scst", "test")
+    first, *others = record["images"]
+    per_image = {"CIDEr": record["per_image"]["CIDEr"][1:]}
+    edit_record(run, images=others, per_image=per_image, scores=expected)
+    words = "compare", f"{run}:scst", whole, "--metrics", "CIDEr", "--json"
+    assert "not of the same images" in command(*words, fails=True)
+    edit_record(run, seen=1)
+    for flags in ((), references):
+        assert [system["scores"] for system in json.loads(command(*words, *flags))] == [
+            [pytest.approx(expected)]
+        ] * 2
+        assert f"without {first}, which" in command.stderr
+
+
+def test_the_metrics_are_those_that_are_named(run, command, monkeypatch):
+    record = Run(run).scores("scst", "test")
+    only = {part: {"CIDEr": record[part]["CIDEr"]} for part in ("scores", "per_image")}
+    edit_record(run, **only)
+    words = "compare", f"{run}:scst", "--metrics", "ROUGE_L"
+    assert list(json.loads(command(*words, "--json"))[0]["scores"][0]) == ["ROUGE_L"]
+    monkeypatch.setenv("PATH", "")
+    assert "Not scored: METEOR" in command(*words, "METEOR", fails=True)
+
+
+def test_stored_scores_on_other_tokens_give_way(run, command):
+    words = "compare", f"{run}:scst", "--metrics", "Bleu", "CIDEr", "--json"
+    (right,) = json.loads(command(*words))[0]["scores"]
+    each = Run(run).scores("scst", "test")["per_image"]["CIDEr"]
+    edit_record(run, scores=dict.fromkeys(right, 0.01), per_image=dict.fromkeys(right, each))
+    assert json.loads(command(*words))[0]["scores"] == [pytest.approx(right)]
+
+
+def test_pages_mark_doubtful_captions(run, command, tmp_path, monkeypatch):
+    rows = json.loads((run / "captions/scst_test.json").read_text())
+    marked = [row | {"doubtful": row is rows[1]} for row in rows]
+    (tmp_path / "marked.json").write_text(json.dumps(marked))
+    page = tmp_path / "page.html"
+    command(
+        "compare", tmp_path / "marked.json", "--references", run / "data/test.json", "--out", page
+    )
+    assert page.read_text().count("(doubtful)") == 1
+    assert f"{rows[1]['caption']} (doubtful)" in page.read_text()
+
+    ranking = {"fit_weight": 5.0, "least_fit": 0.05}
+    manifest = json.loads((run / "run.json").read_text())
+    manifest["config"]["decode"] |= ranking
+    (run / "run.json").write_text(json.dumps(manifest))
+    edit_record(run, decode=manifest["config"]["decode"])
+    monkeypatch.setattr(
+        ScoredImages, "fit", lambda _, keys, captions: ("", [0.04] + [0.06] * (len(keys) - 1))
+    )
+    for words in (("report", run), ("compare", f"{run}:scst")):
+        command(*words, "--out", page)
+        assert page.read_text().count("(doubtful)") == 1
+
+
+def test_a_photograph_that_cannot_be_shown_is_named(tmp_path, logged):
+    (tmp_path / "broken.jpg").write_text("no picture")
+    assert thumbnail(tmp_path / "broken.jpg", 10) is thumbnail(tmp_path / "gone.jpg", 10) is None
+    assert all(name in logged.text for name in ("broken.jpg", "gone.jpg"))
 
 
 def test_runs_that_were_scored_on_different_references_are_refused(run, command, tmp_path):

@@ -282,6 +282,19 @@ def test_table_and_compare_pool_the_same_runs(other, difference, command, tmp_pa
         assert [len(system["pools"]) for system in systems] == [2]
 
 
+def test_naming_a_run_names_its_seeds(command, tmp_path):
+    for name, seed in (("base", 0), ("base-seed1", 1), ("ours-seed1", 1), ("ours-seed2", 2)):
+        fake_run(tmp_path, "updown" if "base" in name else "cavp", seed, [1.0, 1.2], name=name)
+    fake_run(tmp_path, "updown", 2, [9.0, 9.0], {"xe.epochs": 1}, name="base-seed2")
+    fake_run(tmp_path, "updown", 3, [9.0, 9.0], name="base-large")
+    for names in (("base", "ours"), ("base-seed1", "ours-seed2", "ours-seed1")):
+        systems = json.loads(command("compare", *(tmp_path / name for name in names), "--json"))
+        assert [len(system["pools"]) for system in systems] == [2, 2]
+        assert "base-seed2 is no seed of" in command.stderr
+    assert "yours, 2 seeds" in command("table", "cavp_table3", tmp_path / "base")
+    assert "ours-seed7" in command("compare", tmp_path / "ours-seed7", fails=True)
+
+
 def test_a_run_of_a_plug_in_that_has_been_edited_says_so(command, tmp_path, monkeypatch):
     table, name = str(BUNDLED.parent / "examples/table.py"), "examples.show_and_tell.ShowAndTell"
     monkeypatch.setitem(TRAINABLE, "show_and_tell", table)
@@ -390,6 +403,11 @@ def test_latex_compiles(tmp_path):
     assert done.returncode == 0, done.stdout
     assert "Overfull" not in done.stdout
     assert "tab:mine-yours-2" in (tmp_path / "paper.aux").read_text()
+
+
+@pytest.mark.parametrize("title", ["Does it help?", "It helps.", 'It "helps!"'])
+def test_a_caption_gets_no_second_stop(title):
+    assert f"\\caption{{{title}}}" in formats.latex([formats.Sheet(title, [["a"], ["b"]], [])])
 
 
 def test_text_stays_text():

@@ -1,13 +1,13 @@
 """Compare runs and files of results: is one better, and where?
 
-Differences are from the first that is named. Runs that differ only in seed are pooled.
+Differences are from the first that is named. A run stands for all its seeds, which are pooled.
 """
 
 import argparse
 import os
 from typing import TYPE_CHECKING
 
-from cavp_jax.cli import common, inputs
+from cavp_jax.cli import common, inputs, score
 from cavp_jax.errors import UserError
 
 if TYPE_CHECKING:
@@ -44,24 +44,30 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--synonyms", metavar="FILE", help="for CHAIR, in place of our own list")
     inputs.add_caption_flags(parser, "references")
     inputs.add_caption_flags(parser, "results", prefix="result-")
-    common.add_metrics(parser, default=("Bleu", "ROUGE_L", "CIDEr"))
+    common.add_metrics(parser, default=())
+    score.add_tokenizer(parser)
     common.add_json(parser)
 
 
 def run(options: argparse.Namespace) -> None:
     from cavp_jax import files
+    from cavp_jax.metrics import official
     from cavp_jax.metrics.chair import Chair
     from cavp_jax.report.compare import page, summary
     from cavp_jax.tables.formats import formatted
-    from cavp_jax.tables.systems import check_comparable, pool
+    from cavp_jax.tables.systems import check_units, pool
 
     suffix = os.path.splitext(options.out or "")[1].lower()
     if options.out and suffix not in (".html", ".pdf"):
         raise UserError(f"{options.out} must end in .html or .pdf.")
     if options.show and suffix != ".pdf":
         raise UserError("--show chooses a figure's images. Add --out figure.pdf.")
+    if options.synonyms and not options.instances:
+        raise UserError("--synonyms is for CHAIR. Add --instances.")
+    if options.json and options.format != "markdown":
+        raise UserError("Give either --json or --format.")
     trials, entries = _score(options)
-    check_comparable(trials)
+    check_units(trials)
     systems = pool(trials)
 
     images = trials[0].record["images"]
@@ -84,6 +90,8 @@ def run(options: argparse.Namespace) -> None:
         common.print_json(numbers)
     else:
         print(formatted(sheets, options.format), end="")
+    missing = {name: why for trial in trials for name, why in trial.record["missing"].items()}
+    (official.refuse_missing if options.metrics else official.warn_missing)(missing)
 
 
 def _score(options: argparse.Namespace) -> "tuple[list[Trial], dict[str, Entry]]":
@@ -92,8 +100,10 @@ def _score(options: argparse.Namespace) -> "tuple[list[Trial], dict[str, Entry]]
     from cavp_jax.data.readers.entries import Caption, Entry
     from cavp_jax.metrics import official
     from cavp_jax.report.compare import trials
+    from cavp_jax.tables.rescoring import Scorer
+    from cavp_jax.tables.systems import Trial
 
-    official.check_metrics(options.metrics)
+    official.check_metrics(options.metrics, options.tokenizer or "auto")
     runs = {
         name: trials.trials_of_runs(name, options.split)
         for name in options.names
@@ -105,19 +115,19 @@ def _score(options: argparse.Namespace) -> "tuple[list[Trial], dict[str, Entry]]
     elif dataset := trials.shared_dataset(sum(runs.values(), []), options.split):
         references = dataset.references(options.split).items()
         entries = {key: Entry(key, [*map(Caption, texts)]) for key, texts in references}
-    usual = [name for name in options.metrics if name in official.METRICS]
-    scorer = trials.Scorer(entries, options.match_by, usual)
-    scored = {}  # By name, so that a run which is also in a named folder counts once.
+    hints = inputs.caption_hints(options, "result-")
+    named = {}  # By name, so that a run which is named twice counts once.
     for name in options.names:
-        if name not in runs:
-            scored[name] = scorer.results_file(name, inputs.caption_hints(options, "result-"))
-        for own in runs.get(name, ()):
-            scored[own.name] = scorer.rescore(own, options.split) if options.references else own
-    found = list(scored.values())
-    if others := [name for name in options.metrics if name not in usual]:
-        photos = _photos(options, found, entries)
-        found = trials.with_metrics(found, others, entries, options.split, photos)
-    return found, entries
+        for trial in runs.get(name, [Trial(name, {})]):
+            if options.references or not trial.run:
+                trial = trials.unscored(trial, entries, hints, options.match_by)
+            named[trial.name] = trial
+    found = list(named.values())
+    images = None
+    if set(options.metrics) - set(official.METRICS):
+        images = trials.scored_images(found, _photos(options, found, entries))
+    texts = {key: [c.raw for c in entries[key].captions if c.raw.strip()] for key in entries}
+    return Scorer(texts, options.metrics, options.tokenizer, images)(found), entries
 
 
 def _figure(chosen: list[str] | None, systems: "list[System]", photos: dict) -> bytes:

@@ -1,9 +1,9 @@
 """Photographs and charts inside a page."""
 
 import base64
-import contextlib
 import io
 import itertools
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -37,10 +37,12 @@ def data_url(photo: Image.Image) -> str:
 def thumbnail(path: files.PathLike | None, size: int) -> Image.Image | None:
     """Returns a photograph at most `size` pixels long, or None if it can no longer be read."""
     if path:
-        with contextlib.suppress(UserError):
+        try:
             photo = open_photo(path)
             photo.thumbnail((size, size))
             return photo
+        except (UserError, OSError) as error:
+            logging.getLogger(__name__).warning(f"A photograph is not shown. {error}")
     return None
 
 

@@ -9,11 +9,12 @@ import htpy as h
 from cavp_jax import files
 from cavp_jax.config import flatten
 from cavp_jax.metrics.official import decoding_note, score_cells
+from cavp_jax.report.captions import marked_captions
 from cavp_jax.report.markup import document, table
 from cavp_jax.report.pictures import charts, labelled_thumbnail
 from cavp_jax.runs.logs import read_metrics
 from cavp_jax.runs.run import Run
-from cavp_jax.tables.systems import dataset_of
+from cavp_jax.tables.systems import Trial, dataset_of
 
 _PHASES = {"xe": "cross-entropy (xe)", "scst": "self-critical (scst)"}
 _SAMPLES = 12
@@ -53,19 +54,25 @@ def _scores(run: Run, records: Records) -> Iterator[h.Element]:
 
 def _samples(run: Run, records: Records) -> Iterator[h.Element]:
     """Yields each phase's first captions of the last split that was scored."""
-    stored = {place: record["captions"] for place, record in records.items() if record["captions"]}
+    stored = {place: record for place, record in records.items() if record["captions"]}
     if not stored:
         return
-    _, split = list(stored)[-1]
-    columns = {phase: stored[phase, split] for phase in run.best if (phase, split) in stored}
-    keys = list(next(iter(columns.values())))[:_SAMPLES]
+    (_, split), last = list(stored.items())[-1]
+    keys = list(last["captions"])[:_SAMPLES]
+    columns = {
+        phase: marked_captions(
+            Trial(run.name, record, run, phase, split), [k for k in keys if k in record["captions"]]
+        )
+        for phase in run.best
+        if (record := stored.get((phase, split)))
+    }
     photos = {}
     if dataset := dataset_of(run):
-        columns["A reference"] = {key: own[0] for key, own in dataset.references(split).items()}
+        columns["A reference"] = {key: texts[0] for key, texts in dataset.references(split).items()}
         photos = dataset.photos()
     yield h.h2[f"The first captions of the {split} split"]
     cells = [
-        [labelled_thumbnail(key, photos.get(key)), *(own.get(key, "") for own in columns.values())]
+        [labelled_thumbnail(key, photos.get(key)), *(c.get(key, "") for c in columns.values())]
         for key in keys
     ]
     yield table([["Image", *columns], *cells])

@@ -11,6 +11,7 @@ from cavp_jax.settings import Settings
 from cavp_jax.tables import systems
 from cavp_jax.tables.definition import LITERAL, Row, Table, departures
 from cavp_jax.tables.formats import Sheet, mean_and_deviation
+from cavp_jax.tables.rescoring import Scorer
 from cavp_jax.tables.systems import System, Trial
 
 # Every other column is a score, which is shown times 100.
@@ -42,7 +43,9 @@ def compare_rows(table: Table, folder: files.PathLike, first: str, second: str) 
                 )
         if all(sides):
             (system,), (baseline,) = sides
-            found = systems.differences(system, baseline)
+            dataset = systems.dataset_of(system[0].run)
+            both = Scorer(dataset.references("test") if dataset else {})(system + baseline)
+            found = systems.differences(both[: len(system)], both[len(system) :])
             cells = [["Metric", "Difference", "95% interval"]]
             cells += [[metric, *difference.cells()] for metric, difference in found.items()]
             notes = [f"Seeds: {len(system)} and {len(baseline)}."]

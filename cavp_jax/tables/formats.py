@@ -84,9 +84,10 @@ def _latex_table(sheet: Sheet, label: str) -> str:
     )
     is_wide = len(header) > 10
     environment = "table*" if is_wide else "table"
+    stop = "" if re.search(r"[.?!…。？！][\"'”’)]*\s*$", sheet.title) else "."
     lines = [
         rf"\begin{{{environment}}}  % {' '.join(sheet.full_title.split())}",
-        rf"\caption{{{_escape(sheet.title)}.}}",
+        rf"\caption{{{_escape(sheet.title)}{stop}}}",
         rf"\label{{tab:{label}}}",
         r"\centering\scriptsize\setlength{\tabcolsep}{2pt}" if is_wide else r"\centering\small",
         rf"\begin{{tabular}}{{{alignment}}}",

@@ -5,21 +5,24 @@ import dataclasses
 import functools
 import logging
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from etils import epath
 
 from cavp_jax import files
 from cavp_jax.data.dataset import Dataset
 from cavp_jax.errors import UserError, abbreviate
 from cavp_jax.runs.locate import runs_in
-from cavp_jax.runs.run import Run
+from cavp_jax.runs.run import Run, is_run
 from cavp_jax.tables import intervals
 
 log = logging.getLogger(__name__)
 
 _NO_MEANS_OVER_IMAGES = ("Bleu_", "METEOR", "SPICE_")  # How their names start.
+_SEED = re.compile(r"-seed\d+$")  # `train` ends the folder of any seed but 0 so.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Trial:
     record: Mapping[str, Any]
     run: Run | None = None
     phase: str = ""
+    split: str = "test"
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
@@ -49,8 +53,36 @@ System = list[Trial]  # A file of results, or runs that differ only in their see
 
 
 def open_runs(folder: files.PathLike) -> Iterator[Run]:
-    """Yields the trained runs in and under a folder. One that cannot be opened gets a warning."""
-    for path in runs_in(files.existing(folder)):
+    """Yields the trained runs in and under a folder. Naming a run names its other seeds too."""
+    path = epath.Path(folder)
+    seeds = _seed_folders(path)
+    if seeds and not path.exists():  # There is no seed 0.
+        yield from _opened(seeds)
+        return
+    for run in _opened(runs_in(files.existing(folder))):
+        yield run
+        for other in _opened(seeds if is_run(path) else ()):
+            if keys := differing_keys([Trial("", {}, run), Trial("", {}, other)]):
+                log.warning(f"{other.name} is no seed of {run.name}: {abbreviate(keys)} differ.")
+            else:
+                yield other
+
+
+def _seed_folders(folder: epath.Path) -> list[epath.Path]:
+    """Returns the runs beside a folder whose names differ from its name only in the seed."""
+    folder = files.absolute(folder) if folder.name in ("", "..") else folder
+    # A folder that is not there may be the name of runs that have no seed 0.
+    names_runs = is_run(folder) if folder.exists() else not _SEED.search(folder.name)
+    if not (names_runs and folder.parent.is_dir()):
+        return []
+    stem = _SEED.sub("", folder.name)
+    others = (path for path in files.children(folder.parent) if path.name != folder.name)
+    return [path for path in others if _SEED.sub("", path.name) == stem and is_run(path)]
+
+
+def _opened(folders: Iterable[epath.Path]) -> Iterator[Run]:
+    """Yields those of the runs that were trained. One that cannot be opened gets a warning."""
+    for path in folders:
         try:
             run = Run(path)
         except UserError as error:
@@ -67,7 +99,7 @@ def trial_of_run(run: Run, phase: str, split: str) -> Trial | None:
         weights = phase or run.default_phase
         if record := run.scores(weights, split):
             name = f"{run.folder}:{phase}" if phase else os.fspath(run.folder)
-            return Trial(name, record, run, phase)
+            return Trial(name, record, run, phase, split)
         reason = (
             f"It has no up-to-date {weights} scores for the {split} split. `cavp-jax train "
             f"--workdir {run.folder}` finishes a run, and scores its evaluation.splits."
@@ -119,15 +151,10 @@ def differing_keys(trials: Iterable[Trial]) -> list[str]:
     return [k for k in keys if any(own.get(k) != identities[0].get(k) for own in identities)]
 
 
-def check_comparable(trials: Sequence[Trial]) -> None:
-    """Refuses trials that were scored on different images, or in different units."""
+def check_units(trials: Sequence[Trial]) -> None:
+    """Refuses trials that were scored in different units."""
     first = trials[0]
     for trial in trials[1:]:
-        if strangers := set(trial.record["images"]) ^ set(first.record["images"]):
-            raise UserError(
-                f"{first.name} and {trial.name} are not of the same images: only one has "
-                f"{abbreviate(sorted(strangers), 3)}. Compare captions of one split."
-            )
         if trial.record["units"] != first.record["units"]:
             raise UserError(
                 f"{first.name} is scored on {first.record['units']} and {trial.name} on "
@@ -143,7 +170,7 @@ def scores_by_seed(system: System, metric: str, images: Sequence[str]) -> interv
 
 def differences(system: System, baseline: System) -> dict[str, intervals.Difference]:
     """Returns the system's scores minus the baseline's, for the metrics that are image means."""
-    check_comparable(system + baseline)
+    check_units(system + baseline)
     images = baseline[0].record["images"]
     return {
         metric: intervals.difference(
@@ -159,7 +186,8 @@ def interval_note(systems: Sequence[System]) -> str:
     """Returns a sentence that says what the intervals among these systems cover."""
     if all(len(system) > 1 for system in systems):
         return "The intervals cover seeds and images."
+    can_train = any(len(system) == 1 and system[0].run for system in systems)
     return (
         "Where a side has only one seed, the interval covers the images alone, and another seed "
-        "may well fall outside it. Train with --seeds 0 1 2."
+        "may well fall outside it." + " Train with --seeds 0 1 2." * can_train
     )

@@ -13,6 +13,7 @@ from matplotlib.font_manager import fontManager
 
 from cavp_jax import files
 from cavp_jax.errors import UserError
+from cavp_jax.report.captions import marked_captions
 from cavp_jax.report.pictures import COLOURS, thumbnail
 from cavp_jax.tables.systems import Trial
 
@@ -29,7 +30,9 @@ def figure(
     names = [os.path.basename(trial.name).removesuffix(".json") for trial in trials]
     if len(set(names)) < len(names):
         names = [trial.name for trial in trials]
-    texts = [_lines(trials, names, image) for image in images]
+    captions = [marked_captions(trial, images) for trial in trials]
+    width = _LETTERS if trials[0].record["units"] == "words" else _LETTERS // 2
+    texts = [_lines(names, [texts[image] for texts in captions], width) for image in images]
     text_height = _LINE * (max(map(len, texts)) + 1)
     columns = min(len(images), _COLUMNS)
     rows = math.ceil(len(images) / columns)
@@ -66,11 +69,10 @@ def figure(
     return content.getvalue()
 
 
-def _lines(trials: Sequence[Trial], names: Sequence[str], image: str) -> list[tuple[str, str]]:
+def _lines(names: Sequence[str], captions: Sequence[str], width: int) -> list[tuple[str, str]]:
     """Returns the lines under one photograph, each with its system's colour."""
-    lines = []
-    for index, (trial, name) in enumerate(zip(trials, names, strict=True)):
-        width = _LETTERS if trial.record["units"] == "words" else _LETTERS // 2
-        wrapped = textwrap.wrap(f"{name}: {trial.record['captions'][image]}", width)
-        lines += [(line, COLOURS[index % len(COLOURS)]) for line in wrapped]
-    return lines
+    return [
+        (line, COLOURS[index % len(COLOURS)])
+        for index, (name, caption) in enumerate(zip(names, captions, strict=True))
+        for line in textwrap.wrap(f"{name}: {caption}", width)
+    ]

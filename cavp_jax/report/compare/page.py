@@ -6,6 +6,7 @@ import htpy as h
 import numpy as np
 
 from cavp_jax import files
+from cavp_jax.report.captions import marked_captions
 from cavp_jax.report.markup import document, table
 from cavp_jax.report.pictures import charts, labelled_thumbnail
 from cavp_jax.runs.logs import read_metrics
@@ -13,7 +14,7 @@ from cavp_jax.tables.formats import Sheet
 from cavp_jax.tables.systems import System, scores_by_seed
 
 _SHOWN = 10
-_ORDER = "In order of CIDEr, over all seeds. Shown are the first seed's caption and its CIDEr."
+_ORDER = "In order of {0}, over all seeds. Shown are the first seed's caption and its {0}."
 
 
 def page(
@@ -34,25 +35,30 @@ def page(
     if any(logs.values()):
         body += [h.h2["Curves"], charts(logs)]
     firsts = [system[0] for system in systems]
+    metric = _ordering_metric(systems)
     for title, images in telling_images(systems).items():
         rows: list[list[h.Node]] = [["Image", *(trial.name for trial in firsts), "References"]]
+        shown = [(marked_captions(t, images[:_SHOWN]), t.per_image(metric)) for t in firsts]
         for image in images[:_SHOWN]:
-            captions = [
-                f"{own.record['captions'][image]} ({100 * own.per_image('CIDEr')[image]:.0f})"
-                for own in firsts
-            ]
+            captions = [f"{texts[image]} ({100 * scores[image]:.0f})" for texts, scores in shown]
             known = h.ul[[h.li[text] for text in references.get(image, ())[:3]]]
             rows.append([labelled_thumbnail(image, photos.get(image)), *captions, known])
-        body += [h.h2[title], h.p(".note")[_ORDER], table(rows)]
+        body += [h.h2[title], h.p(".note")[_ORDER.format(metric)], table(rows)]
     return document("A comparison of captioners", body)
+
+
+def _ordering_metric(systems: Sequence[System]) -> str:
+    """Returns CIDEr, or else the first score that all the systems have, if there is one."""
+    scored = [trial.record["per_image"] for system in systems for trial in system]
+    return next((name for name in ("CIDEr", *scored[0]) if all(name in s for s in scored)), "")
 
 
 def telling_images(systems: Sequence[System]) -> dict[str, list[str]]:
     """Returns the images by title: the worst first, and those that divide the systems first."""
-    if not all("CIDEr" in trial.record["per_image"] for system in systems for trial in system):
+    if not (metric := _ordering_metric(systems)):
         return {}
     images = systems[0][0].record["images"]
-    scores = np.array([scores_by_seed(system, "CIDEr", images).mean(0) for system in systems])
+    scores = np.array([scores_by_seed(system, metric, images).mean(0) for system in systems])
     orders = {"The worst images": scores.mean(0)}
     if len(systems) > 1:
         orders["Where the captions differ most"] = -np.ptp(scores, 0)

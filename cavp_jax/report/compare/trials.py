@@ -2,16 +2,15 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from etils import epath
 
 from cavp_jax import files
 from cavp_jax.data.dataset import Dataset
 from cavp_jax.data.readers.entries import Entry
-from cavp_jax.data.readers.fields import Hints
+from cavp_jax.data.readers.fields import Hints, as_boolean
+from cavp_jax.data.text import units_of
 from cavp_jax.errors import UserError
-from cavp_jax.metrics import official
 from cavp_jax.metrics.results import read_results
 from cavp_jax.tables.systems import Trial, dataset_of, first_dataset, open_runs, trial_of_run
 from cavp_jax.vision.scored_images import ScoredImages
@@ -56,55 +55,34 @@ def shared_dataset(trials: Sequence[Trial], split: str) -> Dataset | None:
     return next(iter(datasets.values()), None)
 
 
-def with_metrics(
-    trials: Sequence[Trial],
-    metrics: Sequence[str],
-    references: Mapping[str, Entry],
-    split: str,
-    photos: Mapping[str, files.PathLike],
-) -> list[Trial]:
-    """Adds metrics that may look at the images. All the trials get the same view of those."""
-    dataset = first_dataset(trials)
+def scored_images(trials: Sequence[Trial], photos: Mapping[str, files.PathLike]) -> ScoredImages:
+    """Returns one view of the images for all the trials' metrics."""
+    dataset, split = first_dataset(trials), next((t.split for t in trials if t.run), "")
     has_images = dataset and set(trials[0].record["images"]) <= dataset.references(split).keys()
-    images = ScoredImages(dataset.split(split) if dataset and has_images else None, photos)
-    texts = {key: [caption.raw for caption in entry.captions] for key, entry in references.items()}
-    results = []
-    for trial in trials:
-        scores = official.score(trial.record["captions"], texts, metrics, images=images)
-        more = {"scores": scores.overall, "per_image": scores.per_image}
-        record = {**trial.record, **{name: trial.record[name] | more[name] for name in more}}
-        results.append(dataclasses.replace(trial, record=record))
-    return results
+    return ScoredImages(dataset.split(split) if dataset and has_images else None, photos)
 
 
-@dataclasses.dataclass(frozen=True)
-class Scorer:
-    """Scores captions on one set of references."""
-
-    references: Mapping[str, Entry]
-    match_by: str | None
-    metrics: Sequence[str]
-
-    def results_file(self, path: str, hints: Hints) -> Trial:
-        if not self.references:
-            raise UserError(f"{path} needs references. Give --references, or a run with its data.")
-        return Trial(path, self._record(path, hints))
-
-    def rescore(self, trial: Trial, split: str) -> Trial:
-        """Returns a run's trial with scores on these references, in place of its stored ones."""
-        assert trial.run
+def unscored(
+    trial: Trial, references: Mapping[str, Entry], hints: Hints, match_by: str | None
+) -> Trial:
+    """Returns a file's captions, or a run's without its scores, by the keys of the references."""
+    path: files.PathLike = trial.name
+    if trial.run:
         phase = trial.phase or trial.run.default_phase
-        path = trial.run.folder / "captions" / f"{phase}_{split}.json"
-        return dataclasses.replace(trial, record=self._record(path, Hints()))
-
-    def _record(self, path: files.PathLike, hints: Hints) -> dict[str, Any]:
-        captions, references = read_results(path, self.references, hints, self.match_by)
-        scores = official.score(captions, references, self.metrics)
-        official.warn_missing(scores.missing)
-        return {
-            "captions": captions,
-            "images": list(captions),
-            "scores": scores.overall,
-            "per_image": scores.per_image,
-            "units": scores.units,
-        }
+        path, hints = trial.run.folder / "captions" / f"{phase}_{trial.split}.json", Hints()
+    if not references:
+        raise UserError(f"{path} needs references. Give --references, or a run with its data.")
+    results, _ = read_results(path, references, hints, match_by)
+    if any(len(captions) > 1 for captions in results.values()):
+        raise UserError(f"{path} has several captions for an image. Keep the best, or use `score`.")
+    captions = {key: caption.raw for key, (caption,) in results.items()}
+    record = {
+        "captions": captions,
+        "images": list(captions),
+        "doubtful": [key for key in results if as_boolean(results[key][0].fields.get("doubtful"))],
+        "seen": trial.record.get("seen", 0),
+        "units": units_of(captions.values()),
+        "scores": {},
+        "per_image": {},
+    }
+    return dataclasses.replace(trial, record=record)
