@@ -1,4 +1,4 @@
-"""Join captions with photographs, or with their features, into a dataset for training."""
+"""Join captions with photographs, their features or their objects, into a dataset for training."""
 
 import argparse
 import contextlib
@@ -13,6 +13,7 @@ from cavp_jax.errors import UserError
 from cavp_jax.settings import Data
 
 if TYPE_CHECKING:
+    from cavp_jax.runs.run import Run
     from cavp_jax.vision.feature_spec import FeatureSpec
 
 log = logging.getLogger(__name__)
@@ -67,7 +68,8 @@ def run(options: argparse.Namespace) -> None:
     from cavp_jax.data.splits import assign_splits
 
     inputs.require_one(options)
-    spec = _feature_spec(options)
+    _refuse_unused_flags(options)
+    spec = None if options.objects else _feature_spec(options)
     hints = inputs.caption_hints(options)
     entries = read_captions(options.captions, hints)
     lists = {split: path for split in SPLITS if (path := getattr(options, split))}
@@ -86,6 +88,24 @@ def run(options: argparse.Namespace) -> None:
             print(hint)
 
 
+def _refuse_unused_flags(options: argparse.Namespace) -> None:
+    """Refuses a flag that the chosen input would leave without effect."""
+    of_files = ["boxes", "feature_order", "feature_key", "box_key", "channels"]
+    of_backbone = ["backbone", "grid", "regions"]
+    unused = {
+        "--like": options.like and of_backbone,
+        "--images": options.images and [*of_files, "box_format", "image_info"],
+        "--objects": options.objects and [*of_files, *of_backbone],
+        "--features": options.features and ["image_info"],
+        "--features and no --backbone": options.features and not options.backbone and of_backbone,
+    }
+    for given, names in unused.items():
+        for name in names or ():
+            if getattr(options, name):
+                flag = "--" + name.replace("_", "-")
+                raise UserError(f"{flag} has no effect with {given}. Leave it out.")
+
+
 def _feature_spec(options: argparse.Namespace) -> "FeatureSpec":
     """Returns how the features are made, as --like or the backbone's flags say."""
     from cavp_jax.runs import trust
@@ -96,22 +116,30 @@ def _feature_spec(options: argparse.Namespace) -> "FeatureSpec":
         with contextlib.suppress(OSError):  # The cache may be read-only.
             trust.allow([spec.backbone])
         return spec
-    if options.backbone or options.grid or options.regions:
-        raise UserError("--like chooses the backbone. Leave out --backbone, --grid and --regions.")
+    return FeatureSpec.stored(_like(options).features.get("source"), options.like)
+
+
+def _like(options: argparse.Namespace) -> "Run":
     from cavp_jax.runs.locate import open_run
 
-    return FeatureSpec.stored(open_run(options.like).features.get("source"), options.like)
+    return open_run(options.like)
 
 
-def _prepare(options: argparse.Namespace, entries: dict, spec: "FeatureSpec") -> dict:
-    """Writes the dataset from photographs or from feature files, and returns its manifest."""
+def _prepare(options: argparse.Namespace, entries: dict, spec: "FeatureSpec | None") -> dict:
+    """Writes the dataset, and returns its manifest. Objects have no `spec`."""
     from tqdm import tqdm
 
     from cavp_jax.data.features import Features
+    from cavp_jax.data.objects import Categories
     from cavp_jax.data.prepare import prepare
     from cavp_jax.data.readers.matching import Images, joined
 
     settings = {name: getattr(options, name) for name in ("paragraphs", "tag", "dtype", "units")}
+    if not spec:
+        known = Categories.stored(_like(options).features, options.like) if options.like else None
+        found = inputs.objects(options, known)
+        settings["source"] = found.categories.to_dict()
+        return prepare(entries, found.joined(entries, options.match_by), options.out, **settings)
     if options.images:
         from cavp_jax.vision.preparation import prepare_photos
 
@@ -132,8 +160,8 @@ def _prepare(options: argparse.Namespace, entries: dict, spec: "FeatureSpec") ->
 
 
 def _summarize(options: argparse.Namespace, manifest: dict) -> None:
-    """Prints the dataset's sizes, and what the usual length limit would cut."""
-    from cavp_jax.data.codec import Limits, cut_share
+    """Prints the dataset's sizes, and what training will make of its words."""
+    from cavp_jax.data.codec import Limits, cut_share, frequent_words
     from cavp_jax.data.dataset import Dataset
 
     dataset = Dataset(options.out)
@@ -147,27 +175,34 @@ def _summarize(options: argparse.Namespace, manifest: dict) -> None:
     if "train" not in manifest["splits"]:
         print("There is no train split, so this data is for `cavp-jax evaluate` only.")
         return
-    frequent = sum(count >= 5 for _, count, _ in dataset.lexicon)
+    config, data = _data_settings(options)
+    frequent = len(list(frequent_words(dataset, data.min_count, data.count_all_splits)))
     units = dataset.units
-    print(
-        f"{units}: {len(dataset.lexicon):,}, of which {frequent:,} occur 5 times or more in train"
-    )
-    longest = _PARAGRAPH_WORDS if options.paragraphs else Data.max_words
-    if units == "characters":
-        longest = Data.max_characters
-    limits = Limits(longest, Data.max_sentences if options.paragraphs else 0)
+    print(f"{units}: {len(dataset.lexicon):,}, of which {frequent:,} occur {data.min_count}+ times")
+    longest = data.max_characters if units == "characters" else data.max_words
+    limits = Limits(longest, data.max_sentences if options.paragraphs else 0)
     captions, words = cut_share(dataset.split("train").corpus, limits)
     sentences = f"{limits.sentences} sentences of " if options.paragraphs else ""
     print(
-        f"the usual limit of {sentences}{longest} {units} shortens "
+        f"{config} limit of {sentences}{longest} {units} shortens "
         f"{captions:.1%} of the training captions, and cuts {words:.1%} of their {units}"
     )
 
 
+def _data_settings(options: argparse.Namespace) -> tuple[str, Data]:
+    """Returns whose settings the data is likely to be trained with, and those settings."""
+    from cavp_jax.config import load_config
+
+    if options.like == "starter":
+        name = "finetune_paragraphs" if options.paragraphs else "finetune"
+        return f"{name}'s", Data.of(load_config(name).data)
+    if options.like:
+        return f"{options.like}'s", _like(options).settings.data
+    return "the usual", Data(max_words=_PARAGRAPH_WORDS) if options.paragraphs else Data()
+
+
 def _next_step(options: argparse.Namespace, splits: dict) -> str | None:
     """Returns the command that suits the new data, or other advice, if there is any."""
-    from cavp_jax.runs.locate import open_run
-
     data = ["--data", options.out]
     if "train" not in splits:
         words = ["cavp-jax", "evaluate", options.like, *data, "--split", list(splits)[-1]]
@@ -178,7 +213,7 @@ def _next_step(options: argparse.Namespace, splits: dict) -> str | None:
         if options.images and is_small and not options.backbone:
             return f"So few photographs do far better with --like starter, then --config={ours}."
         return None
-    like = open_run(options.like)
+    like = _like(options)
     if options.like == "starter":
         config = [f"--config={ours}"]
     elif options.paragraphs == like.model.writes_paragraphs:

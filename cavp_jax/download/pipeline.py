@@ -156,6 +156,14 @@ class DatasetDownload:
                 if photo.exists() and not photo.read_bytes().endswith(_END_OF_JPEG):
                     # With its end marker, a decoder reads what there is and leaves the rest grey.
                     files.write_bytes(photo, photo.read_bytes() + _END_OF_JPEG)
+        source = self.source
+        needed = [source.captions, source.features, *source.objects, *source.photos]
+        for path in (self.folder / name for name in [*needed, *source.lists.values()]):
+            if not path.exists():
+                raise UserError(
+                    f"{path} is missing: it was deleted, or the archives are not the originals. "
+                    f"Delete the files {self.folder}/.*.done to fetch them again."
+                )
 
     def run(self, tag: bool = False) -> None:
         """Does whatever is left of fetching and preparing. Every host must call this.

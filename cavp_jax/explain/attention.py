@@ -85,10 +85,32 @@ class ExplainedCaption:
     caption: str
     sentence: str  # The caption as a person would write it.
     sentences: list[list[Step]]
+    fit: float | None = None
+    doubtful: bool = False
+    objects: Mapping[Box, str] = dataclasses.field(default_factory=dict)  # Their categories.
+
+    @property
+    def caution(self) -> str:
+        """What marks a doubtful caption. It is empty for any other."""
+        return f"Doubtful: its fit is only {self.fit:.3f}." if self.doubtful else ""
 
     @property
     def steps(self) -> list[Step]:
         return [step for sentence in self.sentences for step in sentence]
+
+
+def named_boxes(names: Iterable[str], boxes: Boxes) -> dict[Box, str]:
+    """Returns the objects' names by box. Those that share a box are joined."""
+    by_box = collections.defaultdict(list)
+    for name, box in zip(names, boxes.tolist(), strict=True):
+        by_box[tuple(box)].append(name)
+    return {box: ", ".join(shared) for box, shared in by_box.items()}
+
+
+def blank_photo(size: tuple[float, float] | None) -> Image.Image:
+    """Returns what stands for a photograph of this width and height when only objects are known."""
+    height = np.clip(640 * size[1] / size[0], 160, 1280) if size else 480
+    return Image.new("RGB", (640, round(height)), "#f0f0f0")
 
 
 def _step(

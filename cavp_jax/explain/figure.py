@@ -57,11 +57,15 @@ def _draw(part: SubFigure, caption: ExplainedCaption) -> None:
     photo = caption.photo.copy()
     photo.thumbnail((240, 240))
     grid = part.add_gridspec(len(heights), _COLUMNS, height_ratios=heights)
-    part.suptitle(textwrap.fill(f"{caption.name}: {caption.sentence}", 130), fontsize=11)
+    title = f"{caption.name}: {caption.sentence}  {caption.caution}"
+    part.suptitle(textwrap.fill(title, 130), fontsize=11)
     for index, step in enumerate(steps):
         axes = part.add_subplot(grid[divmod(index, _COLUMNS)])
         axes.imshow(photo, extent=(0, 1, 1, 0), aspect=photo.height / photo.width)
         _panel(axes, step)
+        for (x1, y1, x2, y2), name in caption.objects.items():
+            axes.add_patch(Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, color="#666", lw=0.5))
+            axes.text(x1 + 0.02, y1 + 0.02, name, fontsize=7, va="top", clip_on=True, zorder=4)
     if steps:
         key = [
             Patch(color=COLOURS[head], label=f"{head} {MEANINGS[head]}") for head in steps[0].marks

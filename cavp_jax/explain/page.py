@@ -23,6 +23,10 @@ _HINT = (
     "Choose a word with the mouse, or with Tab and the arrow keys. The stronger a region's colour, "
     "the more weight it had for that word. The strongest is outlined."
 )
+_OBJECT_STYLE = (
+    ".object{position:absolute;box-sizing:border-box;border:1px solid #666;white-space:nowrap;"
+    "font-size:0.75rem;line-height:1.2}.object span{padding:0 0.2em;color:#000;background:#fffc}"
+)
 
 
 def page(captions: Sequence[ExplainedCaption]) -> bytes:
@@ -40,16 +44,18 @@ def page(captions: Sequence[ExplainedCaption]) -> bytes:
     )
     sections = [_section(caption, f"photo{i}") for i, caption in enumerate(captions)]
     body = [h.p(".note")[_HINT], *sections]
-    return document("Where the captioner looked", body, shown + "{display:block}" + photos)
+    style = shown + "{display:block}" + photos + _OBJECT_STYLE
+    return document("Where the captioner looked", body, style)
 
 
 def _section(caption: ExplainedCaption, section_id: str) -> h.Element:
     heads = dict.fromkeys(head for step in caption.steps for head in step.marks)
-    panels = [_panel(caption, head) for head in heads] or [h.div(".photo")]
+    panels = [_panel(caption, head) for head in heads] or [h.div(".photo")[_objects(caption)]]
     details = [h.div(data_step=i)[_detail(step)] for i, step in enumerate(caption.steps)]
     return h.section(id=section_id)[
         h.h2[caption.sentence or "(an empty caption)"],
         h.p(".note")[caption.name],
+        caption.caution and h.p[h.strong[caption.caution]],
         h.fieldset(aria_label="Words")[_buttons(caption, section_id)],
         h.div(".stage")[panels],
         h.div(".detail")[details],
@@ -61,17 +67,25 @@ def _panel(caption: ExplainedCaption, head: str) -> h.Element:
     marks = {i: step.marks[head] for i, step in enumerate(caption.steps) if head in step.marks}
     overlays = [_overlay(mark, head, i) for i, mark in marks.items()]
     return h.figure[
-        h.div(".photo", role="img", aria_label=caption.sentence)[overlays],
+        h.div(".photo", role="img", aria_label=caption.sentence)[overlays, _objects(caption)],
         h.figcaption[h.b(style=f"color:{COLOURS[head]}")[head], " ", MEANINGS[head]],
-        [h.p(".note", data_step=i)[_summary(mark)] for i, mark in marks.items()],
+        [h.p(".note", data_step=i)[_summary(mark, caption)] for i, mark in marks.items()],
     ]
 
 
-def _summary(mark: Mark) -> str:
+def _objects(caption: ExplainedCaption) -> Iterator[h.Element]:
+    """Yields a named box for each object, if the regions are objects."""
+    for (x1, y1, x2, y2), name in caption.objects.items():
+        place = f"left:{x1:.1%};top:{y1:.1%};width:{x2 - x1:.1%};height:{y2 - y1:.1%}"
+        yield h.div(".object", style=place)[h.span[name]]
+
+
+def _summary(mark: Mark, caption: ExplainedCaption) -> str:
     whole = f"Whole image: {mark.shading.get(WHOLE, 0):.0%}."
     if mark.origin:
         return f"Most from “{mark.origin}”: {mark.weight:.0%}. {whole}"
-    return whole if mark.box == WHOLE else f"Strongest region: {mark.weight:.0%}. {whole}"
+    name = f"{caption.objects[mark.box]}, " if mark.box in caption.objects else ""
+    return whole if mark.box == WHOLE else f"Strongest region: {name}{mark.weight:.0%}. {whole}"
 
 
 def _buttons(caption: ExplainedCaption, group: str) -> Iterator[h.Element]:

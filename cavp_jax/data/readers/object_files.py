@@ -11,7 +11,7 @@ import numpy as np
 
 from cavp_jax import files
 from cavp_jax.data.features import Damaged, Features, digest_of
-from cavp_jax.data.names import Name, distinct_keys, name_of
+from cavp_jax.data.names import Name, NameIndex, distinct_keys, name_of
 from cavp_jax.data.objects import MAX_CATEGORIES, Categories
 from cavp_jax.data.readers.entries import Entry
 from cavp_jax.data.readers.matching import Images
@@ -72,11 +72,25 @@ class Objects(NamedTuple):
     scenes: list[Scene]
     categories: Categories
 
-    def features(self, sizes: Mapping[str, Size] | None = None) -> Iterator[Features]:
-        """Yields each image's regions. `sizes` stand in, by key, for those that the files lack."""
+    def features(self) -> Iterator[Features]:
+        """Yields each image's regions."""
         keys = distinct_keys([scene.name for scene in self.scenes])
-        for scene, key in zip(self.scenes, keys, strict=True):
-            yield self.features_of(scene, key, (sizes or {}).get(key))
+        return map(self.features_of, self.scenes, keys)
+
+    def named(self, names: Iterable[str]) -> list[Scene]:
+        """Returns the images with these paths or file names or, failing that, these ids."""
+        by_name = NameIndex[Scene]()
+        by_name.update((scene.name, scene) for scene in self.scenes)
+        found = []
+        for text in names:
+            name = name_of(text)
+            same = [scene for _, scene in by_name.closest(name, any_folder=True)]
+            same = same or [scene for scene in self.scenes if scene.id == name]
+            if len(same) != 1:
+                choices = abbreviate(scene.name for scene in same or self.scenes)
+                raise UserError(f"{text} is not exactly one of the objects' images: {choices}.")
+            found += same
+        return found
 
     def joined(
         self, entries: Mapping[str, Entry], match_by: str | None = None
