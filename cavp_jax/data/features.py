@@ -19,6 +19,10 @@ MAX_VALUES = 2**24
 _USUAL_WIDTHS = (256, 384, 512, 768, 1024, 1152, 1280, 1536, 2048, 2560, 4096)
 
 
+class AmbiguousFeaturesError(UserError):
+    """Only a flag can say how to read these features. They are not damaged, and are not skipped."""
+
+
 def digest_of(content: bytes) -> str:
     """Returns the first 16 hexadecimal digits of the content's SHA-256."""
     return hashlib.sha256(content).hexdigest()[:16]
@@ -147,7 +151,7 @@ def _channel_axis(shape: tuple[int, ...], said: str | None, boxes: int | None, w
             return first
     elif shape[-2] <= shape[-1] or shape[-2] not in _USUAL_WIDTHS or shape[-1] in _USUAL_WIDTHS:
         return -1
-    raise UserError(
+    raise AmbiguousFeaturesError(
         f"{where} is shaped {shape}. Is each region {shape[first]} wide, or {shape[-1]}? Say "
         "--channels first or --channels last."
     )
