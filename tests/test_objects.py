@@ -122,7 +122,8 @@ def test_results_need_nothing_but_captions_in_cocos_format(save, command):
     notes = [{"image_id": image["id"], "caption": "a dog"} for image in IMAGES]
     save("coco.json", {"images": IMAGES, "annotations": notes})
     save("results.json", [found(4, 18, [0, 0, 100, 25], score=1)])
-    command("prepare", "--captions", "coco.json", "--objects", "results.json", "--out", "data")
+    words = "prepare", "--captions", "coco.json", "--objects", "results.json", "--out", "data"
+    command(*words, "--match-by", "id")
     data = Dataset("data")
     assert data.features["source"]["categories"] == ["category 18"]
     assert len(data.manifest["skipped"]["images with no features"]) == 4
