@@ -63,7 +63,7 @@ class Section:
         for name, kind in self.kinds().items():
             value = getattr(self, name)
             if isinstance(value, Section):
-                fields |= {f"{name}.{key}": own for key, own in value.result_fields().items()}
+                fields |= {f"{name}.{key}": item for key, item in value.result_fields().items()}
             elif INCIDENTAL not in typing.get_args(kind):
                 fields[name] = value
         return fields
@@ -86,6 +86,9 @@ class Data(Section):
     scenes: int = 0  # With no `dir`, generate this many scenes in the run's folder.
     scene_paragraphs: bool = False  # Describe the generated scenes by paragraphs.
     train_splits: Names = ("train",)
+    # For a quick trial: train on only so many images, the same for every seed; 0 for all. The
+    # vocabulary, the reward's weights and validation stay those of all the data.
+    train_images: int = 0
     min_count: int = 5  # Rarer words become UNK.
     count_all_splits: bool = False  # Count words in all splits, as the papers do.
     max_words: Count = 16  # In a sentence, for targets and for decoding.
@@ -93,6 +96,11 @@ class Data(Section):
     max_sentences: Count = 6  # For paragraph models.
     max_regions: int = 0  # Use each image's first so many; 0 for all.
     standardize: bool = False  # Give each feature mean 0 and deviation 1 on the training split.
+
+    def count_training_images(self, by_split: Mapping[str, int]) -> int:
+        """Returns how many images a run trains on, given each split's number."""
+        available = sum(by_split[split] for split in self.train_splits)
+        return min(self.train_images or available, available)
 
 
 class ModelChoice(Section):
@@ -131,12 +139,12 @@ class Phase(Section):
     learning_rate: float = 5e-4
     schedule: str = "step"  # A plug-in: step, cosine (to zero at the last epoch) or plateau.
     warmup_steps: int = 0
-    decay_rate: Positive = 0.8  # step and plateau multiply the rate by this,
-    decay_every: Count = 3  # every so many epochs (plateau: epochs with no better validation score)
-    decay_first: int = 0  # and, if this is not 0, first after so many epochs of the phase.
+    decay_rate: Positive = 0.8  # step and plateau multiply the rate by this.
+    decay_every: Count = 3  # Epochs between decays; for plateau, epochs with no better validation.
+    decay_first: int = 0  # Epochs of the phase before the first decay; 0 for `decay_every`.
     losses: Names = ("supervised",)  # Plug-ins, whose values are added.
-    auxiliary_weight: float = 0.0  # Of the loss on CAAG's auxiliary head,
-    # which reads the target with the current word hidden, or the greedy caption as at inference.
+    auxiliary_weight: float = 0.0  # Of the loss on CAAG's auxiliary head.
+    # What that head reads: the target with the current word hidden, or the greedy caption.
     draft: Literal["target", "greedy"] = "target"
     stop_weight: float = 5.0  # λ_s of Eq. 24, for paragraph models.
 
@@ -160,7 +168,7 @@ class RewardWeights(Section):
     rouge_l: float = 0.0
     meteor: float = 0.0
     spice: float = 0.0
-    fit: float = 0.0  # SigLIP's cosine of the caption and the image (Cho et al., 2022).
+    fit: float = 0.0  # The fit: SigLIP's cosine of caption and image (Cho et al., 2022).
     custom: float = 0.0
     function: str = ""  # A plug-in, whose weight is `custom`.
 
@@ -190,7 +198,7 @@ class Decode(Section):
     length_penalty: float = 0.0
     groups: Count = 1  # Diverse beam search.
     diversity: float = 0.5
-    sample: bool = False  # Sample instead of searching, with:
+    sample: bool = False  # Sample instead of searching. The next three fields are for this.
     temperature: Positive = 1.0
     top_k: int = 0
     top_p: Positive = 1.0
@@ -199,14 +207,14 @@ class Decode(Section):
     block_trigrams: bool = False
     block_bad_endings: bool = False
     constraints: Names = ()  # Plug-ins.
-    # On SigLIP's features: rank the beam's captions by their score plus this times their fit,
+    # On SigLIP's features: rank the beam's captions by their score plus this times their fit.
     fit_weight: float = 0.0
-    least_fit: Incidental[float] = 0.0  # and mark a caption as doubtful if its fit is below this.
+    least_fit: Incidental[float] = 0.0  # A caption whose fit is below this is marked as doubtful.
 
 
 class Evaluation(Section):
     splits: Incidental[Names] = ("test",)  # Scored with each phase's best weights.
-    # SigLIP and plug-ins may be added.
+    # fit and plug-ins may be added.
     metrics: Incidental[Names] = ("Bleu", "METEOR", "ROUGE_L", "CIDEr", "SPICE")
     batch_size: Incidental[Count] = 100
     validation_beam: int = 0  # For choosing the best epoch; 0 is `decode`, without the fit.
@@ -226,10 +234,10 @@ class Runtime(Section):
     profile_steps: int = 0  # Trace this many steps of each phase into the run's tensorboard/.
     # With several hosts, the default gives way to .compilation-cache beside the run's folder.
     compilation_cache: str = "~/.cache/cavp_jax/xla"
-    distributed: bool = False  # Start `jax.distributed`. A TPU pod and Slurm need nothing more;
-    coordinator: str = ""  # elsewhere give host:port,
-    processes: Count = 1  # the number of processes
-    process: int = 0  # and this one's index.
+    distributed: bool = False  # Start `jax.distributed`. A TPU pod and Slurm need nothing more.
+    coordinator: str = ""  # The first process's host:port, outside a TPU pod and Slurm.
+    processes: Count = 1  # Their number, with `coordinator`.
+    process: int = 0  # This one's index, with `coordinator`.
     coordinator_bind: str = ""  # Where the first process listens, if not at `coordinator`.
 
     def result_fields(self) -> dict[str, Any]:

@@ -54,17 +54,22 @@ class TrainingBatches:
     rows: int  # Captions for each image.
     seed: tuple[int, ...]  # The run's, then whatever tells its phases apart.
     shard: Shard
+    most_images: int = 0  # Use only so many, evenly spaced in the split; 0 for all.
+
+    @property
+    def images(self) -> int:
+        return min(self.most_images or len(self.split), len(self.split))
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(len(self.split) / self.size)
+        return math.ceil(self.images / self.size)
 
     def __call__(self, step: int) -> Batch:
         """Returns this process's part of the batch of a step, counted from the phase's start."""
         epoch, index = divmod(step, self.steps_per_epoch)
-        order = _permutation(len(self.split), (*self.seed, epoch))
-        chosen = order[index * self.size : (index + 1) * self.size]
-        images = self.shard.take(chosen, min(self.size, len(self.split)))
+        order = _permutation(self.images, (*self.seed, epoch))
+        chosen = order[index * self.size : (index + 1) * self.size] * len(self.split) // self.images
+        images = self.shard.take(chosen, min(self.size, self.images))
         corpus = self.split.corpus
         first = corpus.image_starts[images]
         counts = np.where(images < 0, 0, corpus.image_starts[images + 1] - first)
