@@ -182,7 +182,7 @@ def test_the_real_score_is_not_clipped_at_zero(tmp_path, command):
     results = [{"image_id": "disc", "caption": text} for text in captions]
     (tmp_path / "results.json").write_text(json.dumps(results))
     words = "--results", tmp_path / "results.json", "--images", tmp_path / "disc.png"
-    scores = json.loads(command("score", *words, "--json"))
+    scores = json.loads(command("score", *words, "--json", "--n-best"))
     assert scores["SigLIP_cosine"] < 0
     assert scores["Oracle_SigLIP_cosine"] > 0.1
 
