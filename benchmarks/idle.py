@@ -32,7 +32,6 @@ from cavp_jax.runs.run import limits_for
 from cavp_jax.runtime import devices
 from cavp_jax.settings import Settings
 from cavp_jax.training.phases import CrossEntropy, PhaseRunner, SelfCritical, make_phases
-from cavp_jax.training.self_critical import WHOLE
 from cavp_jax.training.steps import StepInputs
 
 _WIDE_IMAGES = 1000  # Of 36 × 2048 features: 147 MB, more than a processor's caches hold.
@@ -78,7 +77,7 @@ def idle_share(phase: PhaseRunner, written: list[Captions], step_seconds: float)
         def divide(x: Any) -> np.ndarray:
             return x[:, :rows].reshape(jax.local_device_count(), -1, rows, *x.shape[2:])
 
-        return lambda: {WHOLE: jax.tree.map(divide, current[0])}
+        return lambda: jax.tree.map(divide, current[0])
 
     if isinstance(phase, SelfCritical):
         phase.sample = clock.program(step_seconds * _SHARES["sample"], lambda: (first(5)(), None))

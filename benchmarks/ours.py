@@ -27,8 +27,11 @@ from cavp_jax.models.protocol import Model, Regions
 from cavp_jax.runs.run import limits_for
 from cavp_jax.runtime import cpu, devices
 from cavp_jax.settings import Settings
-from cavp_jax.training import phases, steps
-from cavp_jax.training.phases import CrossEntropy, PhaseRunner, SelfCritical, Setup
+from cavp_jax.training import self_critical, steps
+from cavp_jax.training.cross_entropy import CrossEntropy
+from cavp_jax.training.self_critical import SelfCritical
+from cavp_jax.training.self_critical_paragraphs import ParagraphSelfCritical
+from cavp_jax.training.steps import PhaseRunner, Setup
 
 _UPDOWN = [recipes.CAVP_WIDTHS, {"model.name": "updown"}]
 MODELS: dict[str, list] = {
@@ -136,7 +139,7 @@ class Ours:
 
     def works(self, names: list[str]) -> Iterator[tuple[str, Work]]:
         with mock.patch.object(
-            phases, "Decoder", functools.partial(Decoder, constraints=self.paced)
+            self_critical, "Decoder", functools.partial(Decoder, constraints=self.paced)
         ):
             for name in names:
                 if name in ("greedy", "beam"):
@@ -149,7 +152,8 @@ class Ours:
     def _training(self, name: str) -> Work:
         phase: PhaseRunner = self.xe
         if name == "scst_step":
-            phase = SelfCritical(self.setup, self.settings.scst)
+            kind = ParagraphSelfCritical if self.paragraphs else SelfCritical
+            phase = kind(self.setup, self.settings.scst)
             phase.batches = dataclasses.replace(phase.batches, seed=self.xe.batches.seed)
         # With a rate of zero the weights stay put, though the optimiser does all its work.
         inputs = steps.StepInputs(
@@ -170,7 +174,9 @@ class Ours:
 
         flops = 3 * self._forward(5)
         if isinstance(phase, SelfCritical):
-            flops = (flops + self._forward(1)) * len(phase.rewards)
+            flops += self._forward(1)
+        if isinstance(phase, ParagraphSelfCritical):
+            flops *= len(phase.levels)
         return Work(run, phase.programs(state[0], first, inputs), flops, lambda: words[0])
 
     def _decoding(self, beam: bool) -> Work:

@@ -24,8 +24,7 @@ from cavp_jax.decoding.generate import Decoder, generate
 from cavp_jax.models.bound import bind
 from cavp_jax.models.fast import history
 from cavp_jax.runtime import devices
-from cavp_jax.training.phases import SelfCritical
-from cavp_jax.training.self_critical import WHOLE, ScoredSamples
+from cavp_jax.training.self_critical import ScoredSamples, SelfCritical
 from cavp_jax.training.steps import StepInputs
 
 _TRAINING_IMAGES = 113_287
@@ -113,13 +112,13 @@ def differences(fast: ours.Ours, plain: ours.Ours) -> Iterator[tuple[str, float]
         quick, slow = (SelfCritical(side.setup, side.settings.scst) for side in (fast, plain))
         batch = quick.load(0).device
         samples, saved = quick.sample(first_state(fast), batch)
-        advantage = jax.random.normal(jax.random.key(0), samples[WHOLE].live.shape)
+        advantage = jax.random.normal(jax.random.key(0), samples.live.shape)
         advantage = jax.device_put(advantage, devices.sharding())
-        scored = {WHOLE: ScoredSamples(samples[WHOLE], advantage, advantage)}
+        scored = ScoredSamples(samples, advantage, advantage)
         inputs = devices.replicate(np.array(StepInputs(), np.float32))
         return [
-            gradient(phase.update(first_state(fast), batch, scored, own_pass, inputs)[0])
-            for phase, own_pass in ((quick, saved), (slow, None))
+            gradient(phase.update(first_state(fast), batch, scored, its_pass, inputs)[0])
+            for phase, its_pass in ((quick, saved), (slow, None))
         ]
 
     with ThreadPoolExecutor() as pool:  # So that they compile side by side.

@@ -32,10 +32,9 @@ from cavp_jax.models.protocol import DEVICE_AXIS, Regions
 from cavp_jax.runtime import devices
 from cavp_jax.settings import Optimization, Settings
 from cavp_jax.training import losses
-from cavp_jax.training.cross_entropy import CrossEntropySteps
 from cavp_jax.training.optimizer import Optimizer, TrainState, schedule
 from cavp_jax.training.phases import make_phases
-from cavp_jax.training.self_critical import ScoredSamples, SelfCriticalSteps
+from cavp_jax.training.self_critical import ScoredSamples
 from cavp_jax.training.steps import StepInputs
 
 KNOBS = np.float32(StepInputs(sampling=0.5))
@@ -69,14 +68,27 @@ def setting(name, dataset, *layers):
     return settings, model, codec, state_of(random_variables(model, 64))
 
 
-def steps_of(phase, model, settings, optimizer=None, precision="float32"):
-    """By default, an update leaves the gradient in place of the weights."""
-    runtime = dataclasses.replace(settings.runtime, precision=precision)
-    shared = model, optimizer or KeepGradient(), runtime
-    if phase == "xe":
-        return CrossEntropySteps(*shared, settings.xe)
-    decoder = Decoder(settings.data.max_words, sentences=settings.data.max_sentences)
-    return SelfCriticalSteps(*shared, settings.scst, decoder)
+@pytest.fixture
+def steps_of(scenes, paragraph_scenes):
+    """Builds a phase. By default, its update leaves the gradient in place of the weights."""
+
+    def build(name, model, settings, optimizer=None, precision="float32"):
+        dataset = paragraph_scenes if model.writes_paragraphs else scenes
+        data = settings.data
+        limits = Limits(data.max_words, data.max_sentences * model.writes_paragraphs)
+        codec = VocabularyMap(dataset, Vocabulary.of(frequent_words(dataset, 1, False)), limits)
+        runtime = dataclasses.replace(settings.runtime, precision=precision)
+        settings = dataclasses.replace(settings, runtime=runtime)
+        phase = make_phases(model, dataset.split("train"), codec, settings)[name]
+        phase.optimizer = optimizer or KeepGradient()
+        return phase
+
+    return build
+
+
+def by_level(function, samples, *others):
+    """Applies a function to a sentence model's samples, or to each level of a paragraph model's."""
+    return jax.tree.map(function, samples, *others, is_leaf=lambda x: isinstance(x, Captions))
 
 
 def test_losses_on_numbers_worked_by_hand():
@@ -175,13 +187,13 @@ def one_image(tokens):
     return Batch(first[0], first, random_regions((3,)), Targets(tokens, live, tokens), first[0])
 
 
-def test_caags_update_is_the_gradient_of_its_equation_13():
+def test_caags_update_is_the_gradient_of_its_equation_13(steps_of):
     layers = TINY["cavp_caag"], {"model.dropout": 0.0, "scst.auxiliary_weight": 0.7}
     model, variables = model_of(*layers, classes=11), tiny("cavp_caag")[1]
     tokens, advantage = random_tokens((1, 2, 5), seed=4), np.float32([[1.5, -0.5]])
     batch = one_image(tokens)
-    episodes = {"whole": ScoredSamples(Captions(tokens, batch.targets.live), advantage, advantage)}
-    update = steps_of("scst", model, Settings.of(make_config(*layers))).update
+    episodes = ScoredSamples(Captions(tokens, batch.targets.live), advantage, advantage)
+    update = steps_of("scst", model, Settings.of(make_config(*layers))).update_on_device
     result, _ = over(1, update, state_of(variables), batch, episodes, None, shared=[KNOBS])
 
     def loss(params):
@@ -195,14 +207,18 @@ def test_caags_update_is_the_gradient_of_its_equation_13():
     assert_gradient_of(loss, variables["params"], result.params)
 
 
-def test_the_residual_head_learns_from_the_greedy_draft_and_leaves_the_primarys_logits_alone():
-    own = {"model.dropout": 0.0, "caag.residual": True, "scst.draft": "greedy"}
-    model = model_of(TINY["cavp_caag"], own, classes=11)
+def test_the_residual_head_learns_from_the_greedy_draft_and_leaves_the_primarys_logits_alone(
+    steps_of,
+):
+    ours = {"model.dropout": 0.0, "caag.residual": True, "scst.draft": "greedy"}
+    model = model_of(TINY["cavp_caag"], ours, classes=11)
     variables = random_variables(model, 7)
     tokens, advantage = random_tokens((1, 2, 5), seed=4), np.float32([[1.5, -0.5]])
     batch = one_image(tokens)
-    episodes = {"whole": ScoredSamples(Captions(tokens, batch.targets.live), advantage, advantage)}
-    update = steps_of("scst", model, Settings.of(make_config(TINY["cavp_caag"], own))).update
+    episodes = ScoredSamples(Captions(tokens, batch.targets.live), advantage, advantage)
+    update = steps_of(
+        "scst", model, Settings.of(make_config(TINY["cavp_caag"], ours))
+    ).update_on_device
     result, _ = over(1, update, state_of(variables), batch, episodes, None, shared=[KNOBS])
     primary = bind(model.clone(mix=0.0), variables)
     draft = np.array(generate(primary, batch.regions, Decoder(5))[0].tokens[0, 0])
@@ -225,7 +241,7 @@ def test_the_residual_head_learns_from_the_greedy_draft_and_leaves_the_primarys_
     assert_gradient_of(loss, variables["params"], result.params)
 
 
-def test_a_paragraphs_update_is_the_gradient_of_equations_24_to_26():
+def test_a_paragraphs_update_is_the_gradient_of_equations_24_to_26(steps_of):
     weights = {"paragraph_weight": 0.6, "sentence_weight": 1.3, "stop_weight": 2.0}
     layers = TINY["hierarchical"], {"model.dropout": 0.0, "scst": weights}
     model, variables = model_of(*layers, classes=11), tiny("hierarchical")[1]
@@ -239,7 +255,7 @@ def test_a_paragraphs_update_is_the_gradient_of_equations_24_to_26():
         "whole": ScoredSamples(Captions(whole, batch.targets.live), for_whole, for_whole),
         "sentence": ScoredSamples(Captions(parts, batch.targets.live), for_parts, for_parts),
     }
-    update = steps_of("scst", model, Settings.of(make_config(*layers))).update
+    update = steps_of("scst", model, Settings.of(make_config(*layers))).update_on_device
     result, _ = over(1, update, state_of(variables), batch, episodes, None, shared=[KNOBS])
     truth, whole, parts = ([*map(with_end, tokens[0, 0])] for tokens in (truth, whole, parts))
 
@@ -259,8 +275,7 @@ def test_a_paragraphs_update_is_the_gradient_of_equations_24_to_26():
     assert_gradient_of(loss, variables["params"], result.params)
 
 
-@pytest.mark.slow
-def test_the_self_critical_gradient_is_the_exact_one():
+def test_the_self_critical_gradient_is_the_exact_one(steps_of):
     """Three classes and three steps have 15 captions. Sampled ones must estimate ∇ E[reward]."""
     config = make_config(
         TINY["cavp"], {"model.dropout": 0.0, "data.max_words": 3, "scst.samples": 40_000}
@@ -296,11 +311,11 @@ def test_the_self_critical_gradient_is_the_exact_one():
         Targets(zeros, zeros[..., 0] == 0, zeros),
         zeros[0, 0, :1],
     )
-    samples = joined(over(1, lambda *a: steps.sample(*a)[0], state, batch))["whole"]
-    greedy = joined(over(1, steps.greedy, state, batch))["whole"]
+    samples = joined(over(1, lambda *a: steps.sample_on_device(*a)[0], state, batch))
+    greedy = joined(over(1, steps.greedy_on_device, state, batch))
     rewards = reward(samples.tokens)
     episode = ScoredSamples(samples, rewards, rewards - reward(greedy.tokens))
-    result, report = over(1, steps.update, state, batch, {"whole": episode}, None, shared=[KNOBS])
+    result, report = over(1, steps.update_on_device, state, batch, episode, None, shared=[KNOBS])
     tokens, count = report.metrics["tokens"]  # The loss is for each token, and is minimised.
     a, b = (
         np.concatenate([np.ravel(x) for x in jax.tree.leaves(t)]) for t in (exact, result.params)
@@ -311,10 +326,10 @@ def test_the_self_critical_gradient_is_the_exact_one():
 def self_critical_step(steps, count, state, batch):
     """As the host drives it: two programs, with made-up rewards and the saved pass between."""
     parts = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), batch)
-    samples, saved = jax.pmap(steps.sample, DEVICE_AXIS, in_axes=(None, 0))(state, parts)
-    rewards = {level: np.float32(own.tokens.sum(-1) % 5 - 2) for level, own in samples.items()}
-    scored = {level: ScoredSamples(samples[level], r, r) for level, r in rewards.items()}
-    update = jax.pmap(steps.update, DEVICE_AXIS, in_axes=(None, 0, 0, 0, None))
+    samples, saved = jax.pmap(steps.sample_on_device, DEVICE_AXIS, in_axes=(None, 0))(state, parts)
+    rewards = by_level(lambda drawn: np.float32(drawn.tokens.sum(-1) % 5 - 2), samples)
+    scored = by_level(ScoredSamples, samples, rewards, rewards)
+    update = jax.pmap(steps.update_on_device, DEVICE_AXIS, in_axes=(None, 0, 0, 0, None))
     assert (saved is not None) == (steps.runtime.fast_path and steps.runtime.accumulate == 1)
     return jax.device_get(update(state, parts, scored, saved, KNOBS))
 
@@ -328,12 +343,14 @@ def self_critical_step(steps, count, state, batch):
         pytest.param(
             "caag", "scst", {"caag.residual": True, "scst.draft": "greedy"}, marks=pytest.mark.slow
         ),
-        pytest.param("cavp_caag", "scst", {}, marks=pytest.mark.slow),
-        pytest.param("hierarchical", "scst", {}, marks=pytest.mark.slow),
+        ("cavp_caag", "scst", {}),
+        ("hierarchical", "scst", {}),
         pytest.param("hierarchical", "xe", {}, marks=pytest.mark.slow),
     ],
 )
-def test_one_pass_gives_the_update_of_two_plain_ones(name, phase, more, scenes, paragraph_scenes):
+def test_one_pass_gives_the_update_of_two_plain_ones(
+    name, phase, more, scenes, paragraph_scenes, steps_of
+):
     dataset = paragraph_scenes if name == "hierarchical" else scenes
 
     def update(fast_path):
@@ -345,7 +362,11 @@ def test_one_pass_gives_the_update_of_two_plain_ones(name, phase, more, scenes, 
         steps = steps_of(phase, model, settings)
         if phase == "xe":
             return over(
-                2, lambda *a: steps.update(*a, scheduled=True), state, batch, shared=[KNOBS]
+                2,
+                lambda *a: steps.update_on_device(*a, scheduled=True),
+                state,
+                batch,
+                shared=[KNOBS],
             )
         return self_critical_step(steps, 2, state, batch)
 
@@ -363,7 +384,9 @@ def test_one_pass_gives_the_update_of_two_plain_ones(name, phase, more, scenes, 
         ("updown", "scst", 2, 2),
     ],
 )
-def test_devices_and_accumulation_change_no_update(name, phase, count, accumulate, scenes):
+def test_devices_and_accumulation_change_no_update(
+    name, phase, count, accumulate, scenes, steps_of
+):
     """With dropout and scheduled sampling on, and seven images padded to eight."""
 
     def update(count, accumulate):
@@ -375,7 +398,7 @@ def test_devices_and_accumulation_change_no_update(name, phase, count, accumulat
         if phase == "xe":
             result = over(
                 count,
-                lambda *a: steps.update(*a, scheduled=True),
+                lambda *a: steps.update_on_device(*a, scheduled=True),
                 state,
                 batch,
                 shared=[KNOBS],
@@ -422,7 +445,10 @@ def test_each_sample_is_judged_against_its_own_references(name, baseline, scenes
         )
         return np.pad(scores, (0, 6 - len(scores)))
 
-    for level, episode in phase.step(state, batch, StepInputs()).items():
+    episodes = phase.step(state, batch, StepInputs())
+    if name != "hierarchical":
+        episodes, greedy = {"whole": episodes}, greedy and {"whole": greedy}
+    for level, episode in episodes.items():
         assert episode.reward.any()
         for i, image in enumerate(batch.host.images[:7]):
             rewards = np.array(
@@ -452,7 +478,7 @@ def overlap(candidates, references):
 
 
 @pytest.mark.parametrize("platform", ["tpu", pytest.param("cuda", marks=pytest.mark.slow)])
-def test_the_steps_and_beam_search_lower_for_accelerators(platform, scenes, monkeypatch):
+def test_the_steps_and_beam_search_lower_for_accelerators(platform, scenes, steps_of, monkeypatch):
     monkeypatch.setattr(live_rows, "_WORK_FOR_A_SIZE", 1)
     monkeypatch.setattr(live_rows, "_MOST_SIZES", 1)
     settings, model, codec, state = setting("released", scenes)
@@ -466,12 +492,12 @@ def test_the_steps_and_beam_search_lower_for_accelerators(platform, scenes, monk
     state = optimizer.start(state.variables)
 
     def everything(state, batch, knobs):
-        state, _ = xe.update(state, batch, knobs, scheduled=True)
-        drawn, saved = steps.sample(state, batch)
-        samples, greedy = drawn["whole"], steps.greedy(state, batch)
+        state, _ = xe.update_on_device(state, batch, knobs, scheduled=True)
+        drawn, saved = steps.sample_on_device(state, batch)
+        samples, greedy = drawn, steps.greedy_on_device(state, batch)
         ones = jnp.ones(samples.live.shape)
-        state, _ = steps.update(
-            state, batch, {"whole": ScoredSamples(samples, ones, ones)}, saved, knobs
+        state, _ = steps.update_on_device(
+            state, batch, ScoredSamples(samples, ones, ones), saved, knobs
         )
         bound = bind(model, state.variables, "bfloat16")
         return greedy, generate(bound, Regions(*batch.regions), Decoder(10, Beam(3)))[1]

@@ -21,8 +21,8 @@ class Attended(NamedTuple):
 def attended(model: Bound, regions: Regions, decoder: Decoder, best: Captions) -> Attended:
     """Reads one image's caption again, to get the weights with which it was written."""
     live = regions.mask.any(-1)
-    forced = teacher_force(model, encode_for_decoding(model, regions, decoder), best)
-    weights = jax.tree.map(lambda x: x[..., 0, 0, :], (forced.weights, forced.sentence_weights))
+    outputs = teacher_force(model, encode_for_decoding(model, regions, decoder), best)
+    weights = jax.tree.map(lambda x: x[..., 0, 0, :], (outputs.weights, outputs.sentence_weights))
     first = draft(model, model.encode(regions, None), live, decoder)
     return Attended(
         best.tokens[0, 0], weights[0], weights[1], None if first is None else first[0, 0]

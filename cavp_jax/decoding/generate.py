@@ -15,10 +15,10 @@ from cavp_jax.decoding.paragraph import ParagraphLoop, Writer
 from cavp_jax.decoding.rollout import Sample, greedy, rollout, scheduled_inputs
 from cavp_jax.decoding.sentence import (
     Captions,
-    Forced,
+    DecoderOutputs,
+    SentenceResult,
     Start,
     Tokens,
-    Written,
     read_sentence,
     start_sentence,
 )
@@ -73,24 +73,26 @@ def decode(
     seeds = split_seed(seed, rows)
     rows_live = jnp.broadcast_to(live[:, None], (len(live), rows))
 
-    def write(start: Start, index: Position, earlier: Array | None, rank: Any = 0) -> Written:
+    def write(
+        start: Start, index: Position, earlier: Array | None, rank: Any = 0
+    ) -> SentenceResult:
         """Writes a sentence. A paragraph opens with the beam's sentence of this `rank`."""
         constrain = functools.partial(decoder.constraints, earlier=earlier)
         if isinstance(strategy, Beam):
             found = beam_search(model, start, steps, strategy, constrain)
             if earlier is None:
-                return Written(*found, None)
+                return SentenceResult(*found, None)
             tokens, score = take_rows(found, jnp.full((len(live), 1), jnp.where(index, 0, rank)))
             score = strategy.log_probability(score, tokens)  # These are added up.
             # The next sentence starts from the winner's state, which the search has not kept.
             state = read_sentence(model, start, tokens).state
-            return Written(tokens, jnp.where(start.live, score, 0), state)
+            return SentenceResult(tokens, jnp.where(start.live, score, 0), state)
         if strategy is None:
             result = rollout(model, start, steps, greedy, constrain)
         else:
             assert seeds is not None
             result = rollout(model, start, steps, strategy.for_sentence(seeds, index), constrain)
-        return Written(result.tokens, result.score, result.state)
+        return SentenceResult(result.tokens, result.score, result.state)
 
     dropout_seeds = seeds if dropout else None
 
@@ -117,7 +119,7 @@ def teacher_force(
     seed: Seed | None = None,
     sampling: Float[Array, ""] | None = None,
     after: Captions | None = None,
-) -> Forced:
+) -> DecoderOutputs:
     """Feeds the model the captions' words, and returns its outputs.
 
     Args:
@@ -126,7 +128,7 @@ def teacher_force(
         after: As in `ParagraphLoop`.
     """
 
-    def read(start: Start, tokens: Tokens) -> Written:
+    def read(start: Start, tokens: Tokens) -> SentenceResult:
         inputs = None
         if sampling is not None:
             frozen = jax.lax.stop_gradient(start)
@@ -141,20 +143,20 @@ def read_captions(
     memory: Memory,
     captions: Captions,
     seed: Seed | None,
-    read: Callable[[Start, Tokens], Written],
+    read: Callable[[Start, Tokens], SentenceResult],
     after: Captions | None = None,
-) -> Forced:
+) -> DecoderOutputs:
     """Has `read` go through each sentence of the captions, and returns the model's outputs."""
     rows = captions.tokens.shape[1]
     steps = captions.tokens.shape[-1]
     seeds = split_seed(seed, rows)
     if not model.model.writes_paragraphs:
         start = start_sentence(model, memory, captions.live, steps, seeds)
-        forced = read(start, captions.tokens).forced
-        assert forced is not None
-        return forced
+        outputs = read(start, captions.tokens).outputs
+        assert outputs is not None
+        return outputs
 
-    def write(start: Start, index: Position, earlier: Array | None) -> Written:
+    def write(start: Start, index: Position, earlier: Array | None) -> SentenceResult:
         return read(start, captions.tokens[:, :, index])
 
     size = Decoder(steps, sentences=captions.live.shape[2])
@@ -206,5 +208,5 @@ def generate(
 
 
 def steps_first(x: Array) -> Array:
-    """Moves the axes (images, rows) of an array like `tokens` to the end, as `Forced` has them."""
+    """Moves the axes (images, rows) of an array like `tokens` to the end, as the losses want."""
     return jnp.moveaxis(x, (0, 1), (-2, -1))

@@ -17,10 +17,10 @@ from cavp_jax.decoding.generate import Decoder, Sampling, paragraph_loop, read_c
 from cavp_jax.decoding.rollout import Choice, Sample, Scores, takes_own_word
 from cavp_jax.decoding.sentence import (
     Captions,
-    Forced,
+    DecoderOutputs,
+    SentenceResult,
     Start,
     Tokens,
-    Written,
     make_feed,
     start_sentence,
 )
@@ -41,14 +41,14 @@ class _Carry(NamedTuple):
     tokens: Tokens
 
 
-def _unroll(model: Bound, start: Start, steps: int, choose: Choose) -> Written:
+def _unroll(model: Bound, start: Start, steps: int, choose: Choose) -> SentenceResult:
     """Feeds the model the words that `choose` picks, and keeps its outputs and logits."""
     frozen = model.without_gradient()
     tokens = jnp.zeros((*start.live.shape, steps), jnp.int32)
     # The steps come first. Made here, the seeds need not be made again in the backward loop.
     seeds = make_feed(tokens, tokens != 0, start.seed).seed
 
-    def advance(now: _Carry, place: tuple[Position, Seed | None]) -> tuple[_Carry, Forced]:
+    def advance(now: _Carry, place: tuple[Position, Seed | None]) -> tuple[_Carry, DecoderOutputs]:
         position, seed = place
         live_only = model.with_row_mask(now.live)
         if model.model.defines("recur"):
@@ -59,16 +59,18 @@ def _unroll(model: Bound, start: Start, steps: int, choose: Choose) -> Written:
         # `known_logits` gives these their gradient, after the loop.
         with fast.using(next_tap=None):
             logits = frozen.with_row_mask(now.live).logits(jax.lax.stop_gradient(output))
-        logits = fast.compact(logits)
+        logits = fast.to_compute_dtype(logits)
         words, live = choose(logits.astype(jnp.float32), now.tokens, position)
         words = jnp.where(now.live, words, 0)
         tokens = now.tokens.at[..., position].set(words)
-        return _Carry(state, words, now.live & live, tokens), Forced(output, weights, logits=logits)
+        return _Carry(state, words, now.live & live, tokens), DecoderOutputs(
+            output, weights, logits=logits
+        )
 
     first = _Carry(start.state, tokens[..., 0], start.live, tokens)
     with model.context():
-        last, forced = fast.scan(advance, first, (jnp.arange(steps), seeds))
-    return Written(last.tokens, 0.0, last.state, forced)
+        last, outputs = fast.scan(advance, first, (jnp.arange(steps), seeds))
+    return SentenceResult(last.tokens, 0.0, last.state, outputs)
 
 
 def _embed(
@@ -112,7 +114,7 @@ def sample(
     decoder: Decoder,
     seed: Seed,
     after: Captions | None = None,
-) -> tuple[Captions, Forced]:
+) -> tuple[Captions, DecoderOutputs]:
     """Returns what `decode` samples with dropout on, and what `teacher_force` makes of that."""
     strategy = decoder.strategy
     assert isinstance(strategy, Sampling)
@@ -120,7 +122,7 @@ def sample(
     assert seeds is not None
     rows_live = jnp.broadcast_to(live[:, None], seeds.shape)
 
-    def write(start: Start, index: Position, earlier: Array | None) -> Written:
+    def write(start: Start, index: Position, earlier: Array | None) -> SentenceResult:
         draw = strategy.for_sentence(seeds, index)
 
         def choose(logits: Scores, tokens: Tokens, position: Position) -> tuple[Choice, Live]:
@@ -136,16 +138,16 @@ def sample(
     written = write(
         start_sentence(model, memory, rows_live, decoder.steps, seeds), jnp.int32(0), None
     )
-    assert written.forced is not None
-    return Captions(written.tokens, rows_live), written.forced
+    assert written.outputs is not None
+    return Captions(written.tokens, rows_live), written.outputs
 
 
 def scheduled_sampling(
     model: Bound, memory: Memory, truth: Captions, seed: Seed, probability: Float[Array, ""]
-) -> Forced:
+) -> DecoderOutputs:
     """Teacher-forces captions, with each word replaced by the model's own with `probability`."""
 
-    def read(start: Start, targets: Tokens) -> Written:
+    def read(start: Start, targets: Tokens) -> SentenceResult:
         seeds = start.seed
         assert seeds is not None
 

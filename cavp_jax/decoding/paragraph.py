@@ -8,13 +8,19 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from cavp_jax.decoding.sentence import Captions, Forced, Start, Written, read_sentence
+from cavp_jax.decoding.sentence import (
+    Captions,
+    DecoderOutputs,
+    SentenceResult,
+    Start,
+    read_sentence,
+)
 from cavp_jax.models.bound import Bound
 from cavp_jax.models.protocol import Memory, Position, State
 from cavp_jax.models.seeds import Seed, maybe_fold
 
 # Writes a sentence from its start, its index and the words of the sentences before it.
-Writer = Callable[[Start, Position, Int[Array, "images rows length"] | None], Written]
+Writer = Callable[[Start, Position, Int[Array, "images rows length"] | None], SentenceResult]
 
 
 class _Progress(NamedTuple):
@@ -60,13 +66,13 @@ class ParagraphLoop:
         last = lax.while_loop(unfinished, lambda now: self._advance(now)[0], self._first(live))
         return last.written, last.score
 
-    def unroll(self, live: Bool[Array, "images rows"]) -> tuple[Captions, Forced]:
+    def unroll(self, live: Bool[Array, "images rows"]) -> tuple[Captions, DecoderOutputs]:
         """Returns the paragraphs and the model's outputs, which can be differentiated."""
-        last, forced = lax.scan(
+        last, outputs = lax.scan(
             lambda now, _: self._advance(now), self._first(live), length=self.sentences
         )
-        assert forced is not None
-        return last.written, forced
+        assert outputs is not None
+        return last.written, outputs
 
     def _first(self, live: Bool[Array, "images rows"]) -> _Progress:
         nothing = Captions(
@@ -76,7 +82,7 @@ class ParagraphLoop:
         paragraph = self.model.initial_paragraph(self.memory, live.shape, self.sentences)
         return _Progress(jnp.int32(0), paragraph, live, nothing, jnp.zeros(live.shape))
 
-    def _advance(self, now: _Progress) -> tuple[_Progress, Forced | None]:
+    def _advance(self, now: _Progress) -> tuple[_Progress, DecoderOutputs | None]:
         model = self.model
         index = now.sentence
         live = now.live if self.given_live is None else self.given_live[:, :, index]
@@ -86,7 +92,9 @@ class ParagraphLoop:
         paragraph, first_state, stop, sentence_weights = opened
 
         start = Start(self.memory, first_state, live, maybe_fold(self.seed, index))
-        tokens, score, last_state, forced = self.write(start, index, _with_ends(now.written.tokens))
+        tokens, score, last_state, outputs = self.write(
+            start, index, _with_ends(now.written.tokens)
+        )
         if self.after:
             last_state = read_sentence(model, start, self.after.tokens[:, :, index]).state
         paragraph = model.close_sentence(paragraph, last_state)
@@ -97,9 +105,9 @@ class ParagraphLoop:
         )
         if self.given_live is None:
             live &= stop[..., 0] >= stop[..., 1]
-        if forced:
-            forced = forced._replace(stop=stop, sentence_weights=sentence_weights)
-        return _Progress(index + 1, paragraph, live, written, now.score + score), forced
+        if outputs:
+            outputs = outputs._replace(stop=stop, sentence_weights=sentence_weights)
+        return _Progress(index + 1, paragraph, live, written, now.score + score), outputs
 
 
 def _with_ends(

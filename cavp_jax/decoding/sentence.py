@@ -34,7 +34,7 @@ class Captions(NamedTuple):
         return (previous(self.tokens) != 0).at[..., 0].set(True) & self.live[..., None]
 
 
-class Forced(NamedTuple):
+class DecoderOutputs(NamedTuple):
     """What a pass over given or sampled words leaves for the loss.
 
     The leading axes are (*sentences, steps, images, rows).
@@ -47,13 +47,13 @@ class Forced(NamedTuple):
     logits: Float[Array, "*tokens classes"] | None = None  # If the loop had to compute them.
 
 
-class Written(NamedTuple):
+class SentenceResult(NamedTuple):
     """A sentence for each row, and what the model was left with."""
 
     tokens: Tokens
     score: Float[Array, "images rows"] | float
     state: State
-    forced: Forced | None = None
+    outputs: DecoderOutputs | None = None
 
 
 def start_sentence(
@@ -79,9 +79,9 @@ def make_feed(inputs: Tokens, mask: Bool[Array, "images rows steps"], seed: Seed
 
 def read_sentence(
     model: Bound, start: Start, tokens: Tokens, inputs: Tokens | None = None
-) -> Written:
+) -> SentenceResult:
     """Teacher-forces a sentence. `inputs` replaces the words that the model is fed."""
     inputs = previous(tokens) if inputs is None else inputs
     feed = make_feed(inputs, Captions(tokens, start.live).mask, start.seed)
     state, output, weights = model.unroll(start.memory, start.state, feed)
-    return Written(tokens, 0.0, state, Forced(output, weights))
+    return SentenceResult(tokens, 0.0, state, DecoderOutputs(output, weights))

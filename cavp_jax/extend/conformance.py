@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, PyTree
 from cavp_jax.decoding import one_pass
 from cavp_jax.decoding.beam import Beam
 from cavp_jax.decoding.generate import Decoder, Sampling, decode, steps_first, teacher_force
-from cavp_jax.decoding.sentence import Captions, Forced
+from cavp_jax.decoding.sentence import Captions, DecoderOutputs
 from cavp_jax.errors import UserError
 from cavp_jax.models import fast
 from cavp_jax.models.bound import Bound, bind
@@ -80,8 +80,8 @@ def _decoding_differences(model: Model, variables: PyTree) -> list[Array]:
     live = jnp.ones(3, bool)
 
     def read(regions: Regions, captions: Captions, seed: Seed | None = None) -> Array:
-        forced = teacher_force(bound, bound.encode(regions, seed), captions, seed)
-        return _likelihoods(bound, forced, captions)
+        outputs = teacher_force(bound, bound.encode(regions, seed), captions, seed)
+        return _likelihoods(bound, outputs, captions)
 
     memory = bound.encode(regions, None)
     samples, scores = decode(bound, memory, live, _SAMPLER, seeds)
@@ -118,8 +118,8 @@ def _gradient_differences(model: Model, variables: PyTree) -> list[Array]:
             bound = bind(model, variables | {"params": params}, fast_path=fast_path)
             memory = bound.encode(regions, seeds)
             if samples is None:
-                drawn, forced = one_pass.sample(bound, memory, live, _SAMPLER, seeds)
-                return _likelihoods(bound, forced, drawn).sum()
+                drawn, outputs = one_pass.sample(bound, memory, live, _SAMPLER, seeds)
+                return _likelihoods(bound, outputs, drawn).sum()
             return _likelihoods(bound, teacher_force(bound, memory, samples, seeds), samples).sum()
 
         return ravel_pytree(jax.value_and_grad(loss)(variables["params"]))[0]
@@ -135,10 +135,10 @@ def _gradient_differences(model: Model, variables: PyTree) -> list[Array]:
     return [0 * expected, jnp.stack([(each - expected) / (1 + abs(expected)) for each in found])]
 
 
-def _likelihoods(model: Bound, forced: Forced, captions: Captions) -> Float[Array, "images rows"]:
+def _likelihoods(model: Bound, outputs: DecoderOutputs, captions: Captions) -> Float[Array, "images rows"]:
     """Returns each caption's log-probability."""
     mask = steps_first(captions.mask)
-    log_probs = model.with_row_mask(mask).log_probs(forced.output)
+    log_probs = model.with_row_mask(mask).log_probs(outputs.output)
     chosen = jnp.take_along_axis(log_probs, steps_first(captions.tokens)[..., None], axis=-1)[
         ..., 0
     ]

@@ -114,14 +114,14 @@ class AoANet(Model):
         for index, layer in enumerate(self.refiner):
             x = layer(x, mask, maybe_fold(seed, f"refiner {index}"))
         x = self.refined_norm(x)
-        values, keys = jnp.split(fast.compact(self.values_and_keys(x)), 2, axis=-1)
+        values, keys = jnp.split(fast.to_compute_dtype(self.values_and_keys(x)), 2, axis=-1)
         return Memory(keys, values, mask[:, None], masked_mean(x, mask)[:, None])
 
     def initial_state(self, memory: Memory, shape: tuple[int, ...], steps: int) -> State:
         return State(LSTMState.zeros(*shape, self.hidden), jnp.zeros((*shape, self.hidden)))
 
     def embed(self, memory: Memory, words: Words, seed: Seed | None) -> Array:
-        return fast.compact(self.word_share(self.words(words, seed)))
+        return fast.to_compute_dtype(self.word_share(self.words(words, seed)))
 
     def recur(
         self, memory: Memory, state: State, inputs: Array, position: Position, seed: Seed | None

@@ -51,13 +51,15 @@ class Att2all(Model):
 
     def encode(self, regions: Regions, seed: Seed | None) -> Memory:
         image = self.image(regions, seed)
-        return Memory(image.compact(), fast.compact(self.single.key(image.regions))[:, None])
+        return Memory(
+            image.to_compute_dtype(), fast.to_compute_dtype(self.single.key(image.regions))[:, None]
+        )
 
     def initial_state(self, memory: Memory, shape: tuple[int, ...], steps: int) -> LSTMState:
         return LSTMState.zeros(*shape, self.hidden)
 
     def embed(self, memory: Memory, words: Words, seed: Seed | None) -> Array:
-        return fast.compact(self.from_word(self.words(words, seed)))
+        return fast.to_compute_dtype(self.from_word(self.words(words, seed)))
 
     def recur(
         self, memory: Memory, state: LSTMState, inputs: Array, position: Position, seed: Seed | None
@@ -69,7 +71,7 @@ class Att2all(Model):
         z = inputs + self.from_state(state.h) + self.from_region(attended)
         i, f, o, u1, u2 = jnp.split(z, 5, axis=-1)
         c = nn.sigmoid(f) * state.c + nn.sigmoid(i) * jnp.maximum(u1, u2)
-        h = fast.compact(nn.sigmoid(o) * jnp.tanh(c))
+        h = fast.to_compute_dtype(nn.sigmoid(o) * jnp.tanh(c))
         return LSTMState(h, c), dropout(h, self.dropout, seed, "output"), {"single": weights}
 
     def logits(self, output: Float[Array, "*rows hidden"]) -> Float[Array, "*rows classes"]:

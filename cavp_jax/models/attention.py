@@ -115,9 +115,11 @@ def multi_head(
 
     The weights are dropped out at `dropout_rate`, by one seed for each row.
     """
-    q, k, v = (fast.compact(x).reshape(*x.shape[:-1], heads, -1) for x in (query, keys, values))
+    q, k, v = (
+        fast.to_compute_dtype(x).reshape(*x.shape[:-1], heads, -1) for x in (query, keys, values)
+    )
     scores = jnp.einsum("...nhd,...khd->...nhk", q, k, preferred_element_type=jnp.float32)
     weights = masked_softmax(scores * q.shape[-1] ** -0.5, mask[..., None, :])
     kept = dropout(weights, dropout_rate, split_seed(seed, heads), "attention")
-    result = jnp.einsum("...nhk,...khd->...nhd", fast.compact(kept), v)
+    result = jnp.einsum("...nhk,...khd->...nhd", fast.to_compute_dtype(kept), v)
     return result.reshape(query.shape).astype(jnp.float32), weights.mean(-2)

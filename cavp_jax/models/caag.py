@@ -102,7 +102,7 @@ class CAAG(Model):
     ) -> Memory:
         is_word = draft != 0
         words = self.primary.word_vectors(draft)
-        keys = fast.compact(self.semantic.key(words, live=is_word))
+        keys = fast.to_compute_dtype(self.semantic.key(words, live=is_word))
         # Where the draft is the target, a step may not see the word that it predicts.
         steps = draft.shape[-1]
         masked = jnp.eye(steps, dtype=bool) & (is_target or self.mask_at_inference)
@@ -125,7 +125,7 @@ class CAAG(Model):
         if self.hard:
             weights = _one_position(weights, seed)
         context = jnp.einsum("...bnl,bnle->...bne", weights, draft.words)
-        return fast.compact(self.input_share(context, h2)), weights
+        return fast.to_compute_dtype(self.input_share(context, h2)), weights
 
     def advance(
         self, state: LSTMState, inputs: tuple[Array, Seed | None]

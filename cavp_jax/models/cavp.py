@@ -36,7 +36,7 @@ def first_state(
     """Returns the state with all LSTMs at zero. `first` will be the history's first entry."""
     images, rows, _, hidden = history.values.entries.shape
     language = LSTMState.zeros(images, rows, hidden)
-    first = jnp.broadcast_to(fast.compact(first), language.h.shape)
+    first = jnp.broadcast_to(fast.to_compute_dtype(first), language.h.shape)
     return State(policy.initial_lstms((images, rows)), language, history, first)
 
 

@@ -100,7 +100,7 @@ class HierarchicalCAVP(cavp.CAVPBase):
             context = history
         else:
             keys = self.policy.context_head.key(history.values.entries)
-            context = History(history.values, fast.AppendOnlyHistory(fast.compact(keys)))
+            context = History(history.values, fast.AppendOnlyHistory(fast.to_compute_dtype(keys)))
         words = State(
             level=Level(cavp.first_state(self.policy, context, v), jnp.zeros_like(v)),
             topic=self.topic_share(self.topic(language.h)),
@@ -114,7 +114,7 @@ class HierarchicalCAVP(cavp.CAVPBase):
     def embed(self, memory: Memory, words: Words, seed: Seed | None) -> Inputs:
         x = self.words(words, seed)
         return Inputs(
-            self.policy.embed(memory.word, x), fast.compact(self.word_share(x)), words != 0
+            self.policy.embed(memory.word, x), fast.to_compute_dtype(self.word_share(x)), words != 0
         )
 
     def recur(

@@ -88,9 +88,9 @@ class Image(NamedTuple):
     mask: Bool[Array, "images regions"]
     pooled: Float[Array, "images width"]  # g, the papers' r̄
 
-    def compact(self) -> "Image":
+    def to_compute_dtype(self) -> "Image":
         """Returns the image as a model's memory should keep it, for reading at every word."""
-        return self._replace(regions=fast.compact(self.regions))
+        return self._replace(regions=fast.to_compute_dtype(self.regions))
 
 
 class ImageEncoder(nn.Module):

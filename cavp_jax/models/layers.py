@@ -94,7 +94,7 @@ class LSTMState(NamedTuple):
 
     @classmethod
     def zeros(cls, *shape: int) -> "LSTMState":
-        return cls(fast.compact(jnp.zeros(shape)), jnp.zeros(shape))
+        return cls(fast.to_compute_dtype(jnp.zeros(shape)), jnp.zeros(shape))
 
 
 class LSTM(nn.Module):
@@ -113,7 +113,7 @@ class LSTM(nn.Module):
         z = to_gates(*inputs, state.h, more_biases=[bias]) + gates
         i, f, g, o = jnp.split(z, 4, axis=-1)
         c = nn.sigmoid(f) * state.c + nn.sigmoid(i) * jnp.tanh(g)
-        return LSTMState(fast.compact(nn.sigmoid(o) * jnp.tanh(c)), c)
+        return LSTMState(fast.to_compute_dtype(nn.sigmoid(o) * jnp.tanh(c)), c)
 
 
 def lstm_input_projection(width: int) -> Linear:
@@ -125,7 +125,7 @@ def add_gates(
     of_word: Float[Array, "*steps images rows gates"], of_image: Float[Array, "images 1 gates"]
 ) -> Float[Array, "*steps images rows gates"]:
     """Adds two results of `lstm_input_projection`, to be kept until their step."""
-    return fast.compact(of_word + jnp.broadcast_to(of_image, of_word.shape))
+    return fast.to_compute_dtype(of_word + jnp.broadcast_to(of_image, of_word.shape))
 
 
 def masked_mean(

@@ -70,7 +70,7 @@ class DecoderLayer(nn.Module):
 
         qkv = Linear(3 * width, name="qkv")(nn.LayerNorm(name="self_norm")(x), live=live)
         q, kv = jnp.split(jnp.moveaxis(qkv, 0, 2), [width], axis=-1)
-        cache = lax.dynamic_update_slice_in_dim(cache, fast.compact(kv), start, axis=2)
+        cache = lax.dynamic_update_slice_in_dim(cache, fast.to_compute_dtype(kv), start, axis=2)
         causal = jnp.arange(cache.shape[2])[None] <= start + jnp.arange(steps)[:, None]
         y, _ = multi_head(q, cache[..., :width], cache[..., width:], causal, self.heads)
         y = Linear(width, name="self_out")(jnp.moveaxis(y, 2, 0), live=live)
@@ -121,10 +121,14 @@ class Transformer(Model):
                 x, mask[:, None], split_seed(maybe_fold(seed, f"encoder {index}"), x.shape[1])
             )
         x = self.encoder_norm(x)
-        return Memory([fast.compact(project(x)) for project in self.keys_and_values], mask[:, None])
+        return Memory(
+            [fast.to_compute_dtype(project(x)) for project in self.keys_and_values], mask[:, None]
+        )
 
     def initial_state(self, memory: Memory, shape: tuple[int, ...], steps: int) -> list[Cache]:
-        return [fast.compact(jnp.zeros((*shape, steps, 2 * self.hidden)))] * self.decoder_layers
+        return [
+            fast.to_compute_dtype(jnp.zeros((*shape, steps, 2 * self.hidden)))
+        ] * self.decoder_layers
 
     def _decode(
         self,

@@ -58,8 +58,10 @@ class UpDown(Model):
 
     def encode(self, regions: Regions, seed: Seed | None) -> Memory:
         image = self.image(regions, seed)
-        keys = fast.compact(self.single.key(image.regions))
-        return Memory(image.compact(), keys[:, None], self.pooled_share(image.pooled)[:, None])
+        keys = fast.to_compute_dtype(self.single.key(image.regions))
+        return Memory(
+            image.to_compute_dtype(), keys[:, None], self.pooled_share(image.pooled)[:, None]
+        )
 
     def initial_state(self, memory: Memory, shape: tuple[int, ...], steps: int) -> State:
         zeros = LSTMState.zeros(*shape, self.hidden)

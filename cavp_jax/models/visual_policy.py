@@ -86,10 +86,10 @@ class VisualPolicy(nn.Module):
         regions, pooled = image.regions, image.pooled
         parts = self.compose_region(regions) if self.composition == "linear" else -regions
         return Memory(
-            image.compact(),
-            single_keys=fast.compact(self.single_head.key(regions))[:, None],
-            parts=fast.compact(parts),
-            part_keys=fast.compact(self.composition_head.key(parts, bias=False))[:, None],
+            image.to_compute_dtype(),
+            single_keys=fast.to_compute_dtype(self.single_head.key(regions))[:, None],
+            parts=fast.to_compute_dtype(parts),
+            part_keys=fast.to_compute_dtype(self.composition_head.key(parts, bias=False))[:, None],
             pooled_key=self.output_head.key(pooled),
             gates={name: project(pooled)[:, None] for name, project in self.pooled_share.items()},
             queries={
@@ -112,7 +112,7 @@ class VisualPolicy(nn.Module):
 
     def empty_history(self, shape: tuple[int, ...], slots: int) -> History:
         def empty(slots: int, width: int) -> fast.AppendOnlyHistory:
-            return fast.AppendOnlyHistory(fast.compact(jnp.zeros((*shape, slots, width))))
+            return fast.AppendOnlyHistory(fast.to_compute_dtype(jnp.zeros((*shape, slots, width))))
 
         if self.context == "last":
             return History(empty(1, self.hidden), None)
@@ -157,7 +157,7 @@ class VisualPolicy(nn.Module):
             )
         composed, weights["composition"] = self.compose(query["composition"], memory, context)
         v, weights["output"] = self.choose_output(query["output"], memory, single, composed)
-        return fast.compact(v), weights, history
+        return fast.to_compute_dtype(v), weights, history
 
     def choose_region(self, query: Query, memory: Memory) -> tuple[Vector, Array]:
         """Eq. 5: attends to the regions rᵢ."""
@@ -172,7 +172,11 @@ class VisualPolicy(nn.Module):
         written = jnp.arange(history.keys.entries.shape[2]) <= newest
         weights, keys = self.context_head.over_history(query, history.keys, written)
         context, values = history.values.read(blend, weights)
-        return fast.save_for_backward(fast.compact(context)), weights, History(values, keys)
+        return (
+            fast.save_for_backward(fast.to_compute_dtype(context)),
+            weights,
+            History(values, keys),
+        )
 
     def compose(self, query: Query, memory: Memory, context: Vector) -> tuple[Vector, Array]:
         """Eqs. 7 and 11: attends to the cᵢ = common + partᵢ, each a region in the light of context.

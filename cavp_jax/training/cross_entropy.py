@@ -1,6 +1,6 @@
-"""What one device computes in a cross-entropy step, with or without scheduled sampling."""
+"""A cross-entropy step, with or without scheduled sampling: one program, on every device."""
 
-import dataclasses
+import functools
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -11,30 +11,45 @@ from cavp_jax.decoding.generate import steps_first, teacher_force
 from cavp_jax.decoding.sentence import Tokens
 from cavp_jax.models.bound import Bound
 from cavp_jax.models.protocol import Memory
+from cavp_jax.runtime import devices
+from cavp_jax.runtime.devices import Program
 from cavp_jax.settings import CrossEntropyPhase
 from cavp_jax.training.losses import Scalar
 from cavp_jax.training.objectives import Metrics, objective
 from cavp_jax.training.optimizer import TrainState
 from cavp_jax.training.steps import (
+    Loaded,
+    PhaseRunner,
     Report,
+    Setup,
+    ShapesOf,
     StepInputs,
-    Steps,
-    for_loss,
+    on_devices,
     references_of,
     token_count,
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class CrossEntropySteps(Steps):
+class CrossEntropy(PhaseRunner):
+    name = "xe"
     settings: CrossEntropyPhase
 
-    name = "xe"
+    def __init__(self, setup: Setup, settings: CrossEntropyPhase) -> None:
+        super().__init__(setup, settings, rows=settings.captions)
+        self.plain = self._pmap(self.update_on_device, donate_state=True)
+        scheduled = functools.partial(self.update_on_device, scheduled=True)
+        self.scheduled = self._pmap(scheduled, donate_state=True)
 
-    def update(
+    def step(
+        self, state: TrainState, batch: Loaded, inputs: StepInputs
+    ) -> tuple[TrainState, Report]:
+        update = self.scheduled if inputs.sampling else self.plain
+        return update(state, batch.device, on_devices(inputs))
+
+    def update_on_device(
         self, state: TrainState, batch: Batch, inputs: Array, scheduled: bool = False
     ) -> tuple[TrainState, Report]:
-        """Takes one step on the references. `inputs` is a `StepInputs` as an array."""
+        """Raises the probability of the references. `inputs` is a `StepInputs` as an array."""
         count = token_count(references_of(batch))
         probability = StepInputs(*inputs).sampling
 
@@ -45,17 +60,38 @@ class CrossEntropySteps(Steps):
             seed = self._seed(state, batch)
             drafted = self._with_draft(model, memory, truth, drafts)
             if scheduled and self.samples_in_one_pass:
-                forced = one_pass.scheduled_sampling(model, memory, truth, seed, probability)
+                outputs = one_pass.scheduled_sampling(model, memory, truth, seed, probability)
             else:
-                forced = teacher_force(
+                outputs = teacher_force(
                     model, drafted, truth, seed, probability if scheduled else None
                 )
-            forward, metrics = for_loss(self._predict(model, drafted, forced, truth, seed), truth)
-            forward = forward._replace(stop=forced.stop)
+            forward = self._predict(model, drafted, outputs, truth, seed)
+            forward = forward._replace(stop=outputs.stop)
             if head := self.model.cloned_head:
                 expert = steps_first(jnp.asarray(batch.targets.roles, jnp.int32))
                 forward = forward._replace(expert=expert, cloned=forward.attention[head])
-            total, logged = objective(self.settings, self.name)(forward)
-            return self._with_loss(total / count, metrics | logged)
+            total, metrics = objective(self.settings, self.name)(forward)
+            return self._with_loss(total / count, metrics)
 
-        return self._descend(loss, state, batch, self._greedy_drafts(state, batch), inputs)
+        drafts = self._greedy_drafts(state, batch)
+        gradients, statistics, metrics = self._gradients(loss, state, batch, drafts)
+        return self._apply(state._replace(statistics=statistics), gradients, metrics, inputs)
+
+    def sampling(self, epoch: int) -> float:
+        xe = self.settings
+        return min(xe.sampling_cap, xe.sampling_step * (epoch // xe.sampling_every))
+
+    def compile(self, state: TrainState, batch: Loaded) -> None:
+        if self.sampling(self.settings.epochs - 1):
+            spare = devices.replicate(devices.unreplicate(state))
+            self.step(spare, batch, StepInputs(sampling=1.0))
+
+    def programs(
+        self,
+        state: TrainState,
+        batch: Loaded,
+        inputs: StepInputs,
+        result_shapes: ShapesOf = Program.result_shapes,
+    ) -> list[Program]:
+        update = self.scheduled if inputs.sampling else self.plain
+        return [Program(update, (state, batch.device, on_devices(inputs)))]

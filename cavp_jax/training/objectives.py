@@ -85,8 +85,13 @@ def objective(phase: Phase, name: str) -> Callable[[Forward], tuple[Scalar, Metr
     }
 
     def total(forward: Forward) -> tuple[Scalar, Metrics]:
+        logits = {head: scores.astype(jnp.float32) for head, scores in forward.logits.items()}
+        forward = forward._replace(logits=logits)
         values = []
         metrics = Metrics()
+        if "auxiliary" in logits:  # Near 1, it shows that the target leaks through LSTM₃'s state.
+            right = logits["auxiliary"].argmax(-1) == forward.tokens
+            metrics["auxiliary_accuracy"] = mean(right, forward.mask)
         for term, function in terms.items():
             value = function(forward)
             if isinstance(value, tuple):

@@ -1,7 +1,6 @@
-"""What the two phases' steps share: their seeds, the accumulation of gradients, and the update.
+"""What both phases' steps share: their batches and seeds, the gradient, and the update.
 
-`cross_entropy.py` and `self_critical.py` hold what one device computes in a step of each phase, and
-`phases.py` runs those under `pmap`.
+`cross_entropy.py` and `self_critical.py` each hold one phase's whole step.
 """
 
 import dataclasses
@@ -11,25 +10,48 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from cavp_jax.data.batches import Batch
+from cavp_jax.data.batches import Batch, TrainingBatches
+from cavp_jax.data.codec import VocabularyMap
+from cavp_jax.data.dataset import Split
 from cavp_jax.decoding import one_pass
 from cavp_jax.decoding.generate import Decoder, decode, steps_first
-from cavp_jax.decoding.sentence import Captions, Forced, Tokens, make_feed, previous
+from cavp_jax.decoding.sentence import Captions, DecoderOutputs, Tokens, make_feed, previous
 from cavp_jax.models import fast
 from cavp_jax.models.bound import Bound, bind
 from cavp_jax.models.forward import Forward
-from cavp_jax.models.protocol import DEVICE_AXIS, Memory, Model, Regions, Weights
+from cavp_jax.models.protocol import DEVICE_AXIS, Memory, Model, Regions
 from cavp_jax.models.seeds import Seed, fold, split_seed
-from cavp_jax.settings import Phase, Runtime
+from cavp_jax.runtime import devices
+from cavp_jax.runtime.devices import Program
+from cavp_jax.settings import Optimization, Phase, Runtime
 from cavp_jax.training.losses import Scalar
-from cavp_jax.training.objectives import Metrics, mean
-from cavp_jax.training.optimizer import Optimizer, TrainState
+from cavp_jax.training.objectives import Metrics
+from cavp_jax.training.optimizer import Optimizer, TrainState, schedule
 
+PHASES = ("xe", "scst")
 # From the model, its memory, a part of the batch and that part of any further inputs.
 Loss = Callable[[Bound, Memory, Batch, Any], tuple[Scalar, Metrics]]
+ShapesOf = Callable[[Program], PyTree]  # Of its results, on the device that it is compiled for.
+
+
+class Setup(NamedTuple):
+    """What both phases of a run are given."""
+
+    model: Model
+    split: Split
+    codec: VocabularyMap
+    optimization: Optimization
+    runtime: Runtime
+    seed: int
+
+
+class Loaded(NamedTuple):
+    host: Batch
+    device: Batch
 
 
 class StepInputs(NamedTuple):
@@ -47,11 +69,9 @@ class Report(NamedTuple):
     stop: Float[Array, ""]
 
 
-class Predictions(NamedTuple):
-    """The parts of `Forward` that depend on the weights."""
-
-    logits: dict[str, Float[Array, "*tokens classes"]]
-    attention: Weights
+@functools.lru_cache(maxsize=8)
+def on_devices(inputs: StepInputs) -> Array:
+    return devices.replicate(np.array(inputs, np.float32))
 
 
 def references_of(batch: Batch) -> Captions:
@@ -67,27 +87,56 @@ def token_count(captions: Captions) -> Scalar:
     return jnp.maximum(lax.psum(captions.mask.sum(dtype=jnp.float32), DEVICE_AXIS), 1)
 
 
-def for_loss(predictions: Predictions, captions: Captions) -> tuple[Forward, Metrics]:
-    """Joins the predictions, in float32, with the words that they should have made."""
-    tokens = steps_first(captions.tokens)
-    mask = steps_first(captions.mask)
-    logits = {name: head.astype(jnp.float32) for name, head in predictions.logits.items()}
-    metrics = Metrics()
-    if "auxiliary" in logits:  # Near 1, it would show that the target leaks through LSTM₃'s state.
-        metrics["auxiliary_accuracy"] = mean(logits["auxiliary"].argmax(-1) == tokens, mask)
-    return Forward(logits, tokens, mask, predictions.attention), metrics
-
-
-@dataclasses.dataclass(frozen=True)
-class Steps:
-    """What both phases' steps share: their seeds, accumulation and update."""
-
-    model: Model
-    optimizer: Optimizer
-    runtime: Runtime  # Its precision is not `auto`.
-    settings: Phase
+class PhaseRunner:
+    """A phase of training: its batches, its optimiser and its step."""
 
     name: ClassVar[str]
+
+    def __init__(self, setup: Setup, settings: Phase, rows: int) -> None:
+        self.model = setup.model
+        self.settings = settings
+        seed = setup.seed, PHASES.index(self.name)
+        shard = devices.shard(setup.runtime.accumulate)
+        size = settings.batch_size
+        self.batches = TrainingBatches(setup.split, setup.codec, size, rows, seed, shard)
+        rate = schedule(settings, self.name, self.batches.steps_per_epoch)
+        self.optimizer = Optimizer(setup.optimization, rate, setup.model.projection_names)
+        precision = devices.precision(setup.runtime.precision)
+        self.runtime = dataclasses.replace(setup.runtime, precision=precision)
+
+    # On the host.
+
+    def load(self, step: int) -> Loaded:
+        batch = self.batches(step)
+        return Loaded(batch, devices.scatter(batch))
+
+    def step(
+        self, state: TrainState, batch: Loaded, inputs: StepInputs
+    ) -> tuple[TrainState, Report]:
+        """Takes one step. It donates `state`, and returns before the devices have finished."""
+        raise NotImplementedError
+
+    def sampling(self, epoch: int) -> float:
+        """Returns the probability of scheduled sampling in that epoch."""
+        return 0.0
+
+    def compile(self, state: TrainState, batch: Loaded) -> None:
+        """Compiles what a later step of the phase will need and the first does not."""
+
+    def programs(
+        self,
+        state: TrainState,
+        batch: Loaded,
+        inputs: StepInputs,
+        result_shapes: ShapesOf = Program.result_shapes,
+    ) -> list[Program]:
+        """Lists what `step` runs on the devices, for compiling it without running it."""
+        raise NotImplementedError
+
+    def _pmap(self, function: Callable, donate_state: bool = False) -> devices.Parallel:
+        return devices.Parallel(function, self.model.output_width, donate_first=donate_state)
+
+    # On each device, for its share of the batch.
 
     @property
     def samples_in_one_pass(self) -> bool:
@@ -138,28 +187,29 @@ class Steps:
         return model.with_draft(memory, greedy, is_target=False)
 
     def _predict(
-        self, model: Bound, memory: Memory, forced: Forced, captions: Captions, seed: Seed
-    ) -> Predictions:
+        self, model: Bound, memory: Memory, outputs: DecoderOutputs, captions: Captions, seed: Seed
+    ) -> Forward:
         """Computes the logits from a pass over the captions, whose dropout had this seed."""
-        output = forced.output
-        attention = forced.weights
-        if forced.logits is not None and self.model.defines("read_draft"):
+        output = outputs.output
+        attention = outputs.weights
+        if outputs.logits is not None and self.model.defines("read_draft"):
             # The loop that drew the words could not know the draft.
             seeds = split_seed(seed, captions.live.shape[1])
             feed = make_feed(previous(captions.tokens), captions.mask, seeds)
             output, over_draft = model.read_draft(memory, output, feed)
             attention = attention | over_draft
-        heads = model.with_row_mask(steps_first(captions.mask)).heads(output)
+        mask = steps_first(captions.mask)
+        heads = model.with_row_mask(mask).heads(output)
         with model.context():
-            logits = {name: fast.compact(head) for name, head in heads.items()}
-        if forced.logits is not None:
-            logits["word"] = one_pass.known_logits(forced.logits, logits["word"])
-        return Predictions(logits, attention)
+            logits = {name: fast.to_compute_dtype(head) for name, head in heads.items()}
+        if outputs.logits is not None:
+            logits["word"] = one_pass.known_logits(outputs.logits, logits["word"])
+        return Forward(logits, steps_first(captions.tokens), mask, attention)
 
-    def _descend(
-        self, loss: Loss, state: TrainState, batch: Batch, extra: PyTree, inputs: Array
-    ) -> tuple[TrainState, Report]:
-        """Differentiates the loss over the parts of the batch, and updates the weights."""
+    def _gradients(
+        self, loss: Loss, state: TrainState, batch: Batch, extra: PyTree
+    ) -> tuple[PyTree, PyTree, Metrics]:
+        """Differentiates the loss part by part. Returns the gradients, statistics and metrics."""
 
         def differentiated(params: PyTree, statistics: PyTree, part: Batch, extra: PyTree) -> tuple:
             model = self._bind(params, statistics)
@@ -176,11 +226,10 @@ class Steps:
 
         if self.runtime.accumulate == 1:
             gradients, (statistics, metrics) = gradient(state.statistics, batch, extra)
-        else:
-            first = jax.tree.map(jnp.zeros_like, state.params), state.statistics
-            (gradients, statistics), each = lax.scan(add_part, first, self._parts((batch, extra)))
-            metrics = jax.tree.map(jnp.sum, each)
-        return self._apply(state._replace(statistics=statistics), gradients, metrics, inputs)
+            return gradients, statistics, metrics
+        first = jax.tree.map(jnp.zeros_like, state.params), state.statistics
+        (gradients, statistics), each = lax.scan(add_part, first, self._parts((batch, extra)))
+        return gradients, statistics, jax.tree.map(jnp.sum, each)
 
     def _with_loss(self, value: Scalar, metrics: Metrics) -> tuple[Scalar, Metrics]:
         """Logs one part's term of the loss, so that all parts' terms count as one value."""
@@ -190,7 +239,10 @@ class Steps:
     def _apply(
         self, state: TrainState, gradients: PyTree, metrics: Metrics, inputs: Array
     ) -> tuple[TrainState, Report]:
-        """Sums the gradients and the metrics over the devices, and takes the optimiser's step."""
+        """Sums the gradients and the metrics over the devices, and takes the optimiser's step.
+
+        `inputs` is a `StepInputs` as an array.
+        """
         given = StepInputs(*inputs)
         report = Report(metrics, given.save, given.stop)
         gradients, report = lax.psum((gradients, report), DEVICE_AXIS)

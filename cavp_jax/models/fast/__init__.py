@@ -14,7 +14,7 @@ here is its one-line equation under JAX's own differentiation. The two paths dif
 """
 
 from cavp_jax.models.fast.additive import additive_scores, additive_scores_of_regions
-from cavp_jax.models.fast.context import compact, compiling_for, row_mask, using
+from cavp_jax.models.fast.context import compiling_for, row_mask, to_compute_dtype, using
 from cavp_jax.models.fast.history import AppendOnlyHistory
 from cavp_jax.models.fast.loop import deferred, save_for_backward, scan
 from cavp_jax.models.fast.products import PADDED, affine, blend_regions, look_up, pad_kernel
@@ -26,7 +26,6 @@ __all__ = [
     "additive_scores_of_regions",
     "affine",
     "blend_regions",
-    "compact",
     "compiling_for",
     "deferred",
     "look_up",
@@ -34,5 +33,6 @@ __all__ = [
     "row_mask",
     "save_for_backward",
     "scan",
+    "to_compute_dtype",
     "using",
 ]

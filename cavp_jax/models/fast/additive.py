@@ -23,7 +23,7 @@ def additive_scores(keys: Keys, query: Query, w: Vector) -> Scores:
 
 def additive_scores_of_regions(keys: Keys, query: Query, w: Vector) -> Scores:
     """Equals `additive_scores`, for keys that no loop has cast, sliced or reshaped."""
-    if context.platform() == "cpu":  # It would pay more for another tanh than it saves in writes.
+    if context.platform() == "cpu":  # On a CPU, recomputing tanh is slower than storing it.
         return additive_scores(keys, query, w)
     (keys, w), record = loop.deferred((keys, w), _gradient_after_the_loop)
     # With one axis of rows, the record's layout cannot make XLA transpose arrays in the loop.

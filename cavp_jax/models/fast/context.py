@@ -50,6 +50,6 @@ def platform() -> str:
     return current().platform or jax.default_backend()
 
 
-def compact(x: Array) -> Array:
+def to_compute_dtype(x: Array) -> Array:
     """Rounds an array that will be stored and read many times to the products' precision."""
     return x.astype(current().precision) if current().enabled else x

@@ -66,7 +66,7 @@ def scan(
 
     def tapped_step(carry: Carry, inputs_and_taps: tuple[PyTree, list[Tap]]) -> tuple[Carry, Any]:
         inputs, taps = inputs_and_taps
-        if context.platform() == "cpu":
+        if context.platform() == "cpu":  # Fused with their slicing, they would not be vectorised.
             inputs = lax.optimization_barrier(inputs)
         in_order = iter(taps)  # The step makes the calls that `_make_taps` saw, in that order.
 
