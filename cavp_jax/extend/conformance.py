@@ -135,7 +135,9 @@ def _gradient_differences(model: Model, variables: PyTree) -> list[Array]:
     return [0 * expected, jnp.stack([(each - expected) / (1 + abs(expected)) for each in found])]
 
 
-def _likelihoods(model: Bound, outputs: DecoderOutputs, captions: Captions) -> Float[Array, "images rows"]:
+def _likelihoods(
+    model: Bound, outputs: DecoderOutputs, captions: Captions
+) -> Float[Array, "images rows"]:
     """Returns each caption's log-probability."""
     mask = steps_first(captions.mask)
     log_probs = model.with_row_mask(mask).log_probs(outputs.output)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from cavp_jax.models import fast
-from cavp_jax.models.attention import multi_head
+from cavp_jax.models.attention import Attention, multi_head
 from cavp_jax.models.inputs import ImageEncoder, WordEmbedding
 from cavp_jax.models.layers import (
     LSTM,
@@ -93,6 +93,16 @@ class AoANet(Model):
             raise ValueError("layers must be 0 or more")
         return self
 
+    @property
+    def attention(self) -> int:
+        """The width of each of the `attention_heads`."""
+        return self.hidden // self.attention_heads
+
+    @nn.nowrap
+    def make_head(self, name: str) -> Attention | None:
+        """Builds the attention over the regions, `single`. None is the scaled dot product."""
+        return None
+
     def setup(self) -> None:
         self.words = WordEmbedding(self.classes, self.embedding, self.dropout)
         self.image = ImageEncoder(
@@ -104,6 +114,7 @@ class AoANet(Model):
         self.refined_norm, self.query_norm = Norm(), Norm()
         self.values_and_keys = Linear(2 * self.hidden)
         self.query = Linear(self.hidden, per_row=True)
+        self.single = self.make_head("single")
         self.lstm = LSTM(self.hidden)
         self.word_share = lstm_input_projection(self.hidden)
         self.gate = Linear(2 * self.hidden, per_row=True)
@@ -137,6 +148,7 @@ class AoANet(Model):
             self.attention_heads,
             ATTENTION_DROPOUT,
             seed,
+            self.single,
         )
         context = nn.glu(self.gate(m, lstm.h))
         output = dropout(context, self.dropout, seed, "output")

@@ -38,12 +38,17 @@ class Att2all(Model):
         require(self, positive="hidden embedding attention", fractions="dropout")
         return self
 
+    @nn.nowrap
+    def make_head(self, name: str) -> Attention:
+        """Builds the only head, which is named `single`. Subclasses may differ."""
+        return Attention(self.attention)
+
     def setup(self) -> None:
         self.words = WordEmbedding(self.classes, self.embedding, self.dropout)
         self.image = ImageEncoder(
             self.hidden, self.dropout, self.boxes, self.batch_norm, project_mean=False
         )
-        self.single = Attention(self.attention)
+        self.single = self.make_head("single")
         self.from_word = Linear(5 * self.hidden, per_row=True)
         self.from_state = Linear(5 * self.hidden, per_row=True)
         self.from_region = Linear(5 * self.hidden, per_row=True)

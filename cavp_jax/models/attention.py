@@ -110,16 +110,37 @@ def multi_head(
     heads: int,
     dropout_rate: float = 0.0,
     seed: Seed | None = None,
+    replacement: Attention | None = None,
 ) -> tuple[Float[Array, "*batch rows width"], Float[Array, "*batch rows items"]]:
     """Returns scaled dot-product attention's result, and its weights averaged over the heads.
 
-    The weights are dropped out at `dropout_rate`, by one seed for each row.
+    The weights are dropped out at `dropout_rate`, by one seed for each row. A `replacement` gives
+    every head's weights, in place of the scaled dot product and its softmax.
     """
     q, k, v = (
         fast.to_compute_dtype(x).reshape(*x.shape[:-1], heads, -1) for x in (query, keys, values)
     )
-    scores = jnp.einsum("...nhd,...khd->...nhk", q, k, preferred_element_type=jnp.float32)
-    weights = masked_softmax(scores * q.shape[-1] ** -0.5, mask[..., None, :])
+    if replacement is None:
+        scores = jnp.einsum("...nhd,...khd->...nhk", q, k, preferred_element_type=jnp.float32)
+        weights = masked_softmax(scores * q.shape[-1] ** -0.5, mask[..., None, :])
+    else:
+        weights = _for_each_head(replacement, q, k, mask)
     kept = dropout(weights, dropout_rate, split_seed(seed, heads), "attention")
     result = jnp.einsum("...nhk,...khd->...nhd", fast.to_compute_dtype(kept), v)
     return result.reshape(query.shape).astype(jnp.float32), weights.mean(-2)
+
+
+def _for_each_head(
+    attention: Attention,
+    query: Float[Array, "images rows heads width"],
+    keys: Float[Array, "images items heads width"],
+    mask: Bool[Array, "images 1 items"],
+) -> Float[Array, "images rows heads items"]:
+    """Treats each head as an image of its own, so that `attention` sees its usual shapes."""
+    images, rows, heads, width = query.shape
+    query, keys = (
+        x.swapaxes(1, 2).reshape(images * heads, -1, width).astype(jnp.float32)
+        for x in (query, keys)
+    )
+    weights = attention(query, keys[:, None], jnp.repeat(mask, heads, axis=0))
+    return weights.reshape(images, heads, rows, -1).swapaxes(1, 2)

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from cavp_jax.models import fast
-from cavp_jax.models.attention import multi_head
+from cavp_jax.models.attention import Attention, multi_head
 from cavp_jax.models.inputs import ImageEncoder, WordEmbedding
 from cavp_jax.models.layers import Linear
 from cavp_jax.models.protocol import Feed, Model, Position, Regions, Weights, Words, require
@@ -54,6 +54,7 @@ class EncoderLayer(nn.Module):
 class DecoderLayer(nn.Module):
     heads: int
     rate: float
+    single: Attention | None  # What `make_head` gave.
 
     @nn.compact
     def __call__(
@@ -79,9 +80,10 @@ class DecoderLayer(nn.Module):
         q = Linear(width, name="query")(nn.LayerNorm(name="cross_norm")(x), live=live)
         q = jnp.moveaxis(q, 0, 1).reshape(images, steps * rows, width)
         kv, mask = image
+        keys, values = kv[..., :width], kv[..., width:]
         y, weights = (
             jnp.moveaxis(result.reshape(images, steps, rows, -1), 1, 0)
-            for result in multi_head(q, kv[..., :width], kv[..., width:], mask, self.heads)
+            for result in multi_head(q, keys, values, mask, self.heads, replacement=self.single)
         )
         x += dropout(Linear(width, name="cross_out")(y, live=live), self.rate, seed, "cross")
         return FeedForward(self.rate, name="mlp")(x, seed, live), cache, weights
@@ -104,12 +106,24 @@ class Transformer(Model):
             raise ValueError("encoder_layers must be 0 or more")
         return self
 
+    @property
+    def attention(self) -> int:
+        """The width of each of the `attention_heads`."""
+        return self.hidden // self.attention_heads
+
+    @nn.nowrap
+    def make_head(self, name: str) -> Attention | None:
+        """Builds the attention over the regions, `single`. None is the scaled dot product."""
+        return None
+
     def setup(self) -> None:
         heads, rate = self.attention_heads, self.dropout
         self.words = WordEmbedding(self.classes, self.hidden, rate)
         self.image = ImageEncoder(self.hidden, self.feature_dropout, project_mean=False)
         self.encoder = [EncoderLayer(heads, rate) for _ in range(self.encoder_layers)]
-        self.decoder = [DecoderLayer(heads, rate) for _ in range(self.decoder_layers)]
+        self.decoder = [
+            DecoderLayer(heads, rate, self.make_head("single")) for _ in range(self.decoder_layers)
+        ]
         self.keys_and_values = [Linear(2 * self.hidden) for _ in range(self.decoder_layers)]
         self.encoder_norm, self.decoder_norm = nn.LayerNorm(), nn.LayerNorm()
         self.classifier = Linear(self.classes, per_row=True)
