@@ -21,7 +21,15 @@ def make_phases(
 
     With `trim`, cross-entropy leaves out the rows and positions that this data would never fill.
     """
-    setup = Setup(model, split, codec, settings.optimizer, settings.runtime, settings.seed)
+    setup = Setup(
+        model,
+        split,
+        codec,
+        settings.optimizer,
+        settings.runtime,
+        settings.seed,
+        settings.data.train_images,
+    )
     phases: dict[str, PhaseRunner] = {}
     if settings.xe.epochs:
         phases["xe"] = CrossEntropy(*_trimmed(setup, settings.xe) if trim else (setup, settings.xe))

@@ -47,6 +47,7 @@ class Setup(NamedTuple):
     optimization: Optimization
     runtime: Runtime
     seed: int
+    train_images: int = 0  # Train on only so many of the split's images; 0 for all.
 
 
 class Loaded(NamedTuple):
@@ -98,7 +99,9 @@ class PhaseRunner:
         seed = setup.seed, PHASES.index(self.name)
         shard = devices.shard(setup.runtime.accumulate)
         size = settings.batch_size
-        self.batches = TrainingBatches(setup.split, setup.codec, size, rows, seed, shard)
+        self.batches = TrainingBatches(
+            setup.split, setup.codec, size, rows, seed, shard, setup.train_images
+        )
         rate = schedule(settings, self.name, self.batches.steps_per_epoch)
         self.optimizer = Optimizer(setup.optimization, rate, setup.model.projection_names)
         precision = devices.precision(setup.runtime.precision)
