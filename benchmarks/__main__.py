@@ -15,8 +15,9 @@ import numpy as np
 from benchmarks import host, ours, photos, workload
 from benchmarks.peer import Peer, counterpart
 from benchmarks.timing import Row, measure
+from cavp_jax import recipes
 from cavp_jax.cli import process
-from cavp_jax.runtime import devices
+from cavp_jax.runtime import cpu, devices
 
 
 def _options() -> argparse.Namespace:
@@ -25,7 +26,8 @@ def _options() -> argparse.Namespace:
     parser.add_argument(
         "--peer", action="append", default=[], type=pathlib.Path, metavar="CHECKOUT"
     )
-    parser.add_argument("--models", nargs="+", choices=ours.MODELS, default=list(ours.MODELS))
+    parser.add_argument("--models", nargs="+", choices=ours.MODELS)
+    parser.add_argument("--objects", action="store_true", help="at the size of coco_objects")
     parser.add_argument("--works", nargs="+", choices=works, default=works)
     parser.add_argument("--backbones", nargs="+", default=["dinov2", "siglip", "detr"])
     parser.add_argument("--images", type=int, help="default: 20 on a CPU, 100 on an accelerator")
@@ -34,7 +36,16 @@ def _options() -> argparse.Namespace:
         "--set", action="append", default=[], metavar="FIELD=VALUE", help="of the config"
     )
     parser.add_argument("--json", action="store_true")
-    return parser.parse_args()
+    options = parser.parse_args()
+    options.layers = ours.OBJECTS_MODELS if options.objects else ours.MODELS
+    options.models = options.models or list(options.layers)
+    if not set(options.models) <= set(options.layers):
+        parser.error(f"--objects times {' and '.join(options.layers)}")
+    if options.objects:
+        recipe = recipes.COCO_OBJECTS
+        options.images = options.images or recipe["xe"]["batch_size"]
+        cpu.divide_into_devices(recipe["model"]["hidden"], [options.images])  # As `train` does.
+    return options
 
 
 def _rows(options: argparse.Namespace, folder: pathlib.Path) -> Iterator[Row]:
@@ -44,7 +55,7 @@ def _rows(options: argparse.Namespace, folder: pathlib.Path) -> Iterator[Row]:
     captions = real or workload.generated_captions(20_000)
     print(f"{devices.describe()}, {'COCO' if real else 'generated'} captions", file=sys.stderr)
     few = dict(itertools.islice(captions.items(), max(400, images)))
-    datasets = {False: workload.make_dataset(folder / "sentences", few, paragraphs=False)}
+    datasets = {False: workload.make_dataset(folder / "sentences", few, False, options.objects)}
 
     @contextlib.contextmanager
     def peer_for(model: str | None, work: Callable[[], dict]) -> Iterator[Peer | None]:
@@ -76,12 +87,16 @@ def _rows(options: argparse.Namespace, folder: pathlib.Path) -> Iterator[Row]:
         if paragraphs not in datasets:
             datasets[True] = workload.make_dataset(folder / "paragraphs", few, paragraphs=True)
         side = ours.Ours(
-            name, datasets[paragraphs], images, dict(s.split("=", 1) for s in options.set)
+            options.layers[name],
+            datasets[paragraphs],
+            images,
+            dict(s.split("=", 1) for s in options.set),
         )
         peak = peak or ours.matrix_peak(side.precision)
         shared = side.batch.regions._asdict() | {
             "tokens": side.batch.targets.tokens,
-            "classes": workload.CLASSES,
+            "classes": side.vocab_size,
+            "model": json.dumps(dict(side.settings.model.extra)),
             "bfloat16": side.precision == "bfloat16",
         }
         with peer_for(name, shared.copy) as peer:
@@ -119,8 +134,8 @@ def _line(row: Row) -> str:
 
 
 def main() -> None:
-    options, rows = _options(), []
     process.keep_freed_memory()
+    options, rows = _options(), []
     with tempfile.TemporaryDirectory() as folder:
         for row in _rows(options, pathlib.Path(folder)):
             print(_line(row), file=sys.stderr if options.json else sys.stdout, flush=True)

@@ -45,6 +45,11 @@ MODELS: dict[str, list] = {
     "transformer": [{"model.name": "transformer"}],
     "hierarchical": [recipes.STANFORD],
 }
+# `--objects` times these, at the size of `coco_objects`.
+OBJECTS_MODELS: dict[str, list] = {
+    "cavp": [recipes.COCO_OBJECTS],
+    "updown": [recipes.COCO_OBJECTS, {"model.name": "updown"}],
+}
 WORKS = ("xe_step", "xe_step_scheduled", "scst_step", "greedy", "beam")
 BEAM = 5
 
@@ -100,17 +105,20 @@ def _flops(model: Model, variables: Any, regions: Regions) -> tuple[int, int, in
 class Ours:
     """One model, on one batch that is loaded anew for each step, as in training."""
 
-    def __init__(self, name: str, dataset: Dataset, images: int, overrides: dict[str, Any]) -> None:
+    def __init__(
+        self, layers: list, dataset: Dataset, images: int, overrides: dict[str, Any]
+    ) -> None:
         sizes = {
             "xe.batch_size": images,
             "scst.batch_size": images,
             "runtime.compilation_cache": "",
         }
-        self.settings = settings = Settings.of(make_config(*MODELS[name], sizes, overrides))
+        self.settings = settings = Settings.of(make_config(*layers, sizes, overrides))
         self.paragraphs = dataset.manifest["paragraphs"]
         self.images = images
         self.split = dataset.split("train")
         vocabulary = make_vocabulary(dataset)
+        self.vocab_size = len(vocabulary)
         self.model = build_model(settings.model, settings.caag, len(vocabulary))
         codec = VocabularyMap(dataset, vocabulary, limits_for(self.model, settings.data))
         self.setup = Setup(self.model, self.split, codec, settings.optimizer, settings.runtime, 0)
@@ -183,7 +191,7 @@ class Ours:
         data = self.settings.data
         paced = self.paced_beam if beam else self.paced
         decoder = Decoder(data.max_words, Beam(BEAM) if beam else None, paced, data.max_sentences)
-        program = SplitDecoder(self.model, decoder, self.precision, self.images).program
+        program = SplitDecoder.of(self.model, decoder, self.settings).program
         arguments = (
             devices.replicate(self.variables),
             *devices.scatter((self.batch.images, self.batch.seeds, self.batch.regions)),

@@ -134,16 +134,23 @@ def _model_works(data: Any, authors: bool) -> dict[str, Callable[[], float]]:
     tokens, classes = torch.tensor(data["tokens"]).long().to(device), int(data["classes"])
     pooled, area = features.mean(1).to(device), (boxes[..., 2:] - boxes[..., :2]).prod(-1, True)
     regions = (torch.cat([features, boxes, area], -1) if authors else features).to(device)
+    ours = json.loads(str(data["model"]))
     options = argparse.Namespace(
         **{"caption_model": "cavp" if authors else "updown", "vocab_size": classes - 1},
-        **{"rnn_size": 1300, "input_encoding_size": 1000, "att_hid_size": 1024, "num_layers": 2},
+        **{"rnn_size": ours["hidden"], "input_encoding_size": ours["embedding"]},
+        **{"att_hid_size": ours["attention"], "num_layers": 2},
         **{
             "fc_feat_size": pooled.shape[-1],
             "att_feat_size": regions.shape[-1],
             "use_bn": int(authors),
         },
-        **{"drop_prob_lm": 0.5, "seq_length": 16, "max_length": 16, "label_smoothing": 0},
-        **{"cider_reward_weight": 1, "bleu_reward_weight": 0, "start_from": None},
+        **{"drop_prob_lm": ours["dropout"], "seq_length": 16, "max_length": 16},
+        **{
+            "cider_reward_weight": 1,
+            "bleu_reward_weight": 0,
+            "start_from": None,
+            "label_smoothing": 0,
+        },
         vocab={str(i): f"w{i}" for i in range(1, classes)},
     )
     prefix = "" if authors else "captioning."

@@ -1,8 +1,8 @@
 """One command for a borrowed GPU: python -m benchmarks.recipe
 
 It times each step of `coco_cavp`, lists the costliest kernels, adds up the recipe's hours, checks
-the steps against the plain equations in float32, and tries compiler flags. Each trial is a process
-of its own, because XLA reads its flags once. Trials that the time limit cuts off are named.
+the steps against the plain equations in float32, times those, and tries compiler flags. Each trial
+is a process of its own, because XLA reads its flags once. Trials that the limit cuts off are named.
 """
 
 import argparse
@@ -19,6 +19,7 @@ _COMMAND_BUFFERS = (
 TRIALS = (
     ("The steps", "time", ""),
     ("Beside the plain equations in float32", "check", ""),
+    ("Without the fast path", "time-all --set runtime.fast_path=false", ""),
     ("With loops in command buffers", "time-one", _COMMAND_BUFFERS),
     (
         "With cuBLAS's products in place of Triton's",

@@ -134,7 +134,7 @@ def differences(fast: ours.Ours, plain: ours.Ours) -> Iterator[tuple[str, float]
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.trial", description=__doc__)
-    parser.add_argument("kind", choices=["time", "time-one", "check"])
+    parser.add_argument("kind", choices=["time", "time-all", "time-one", "check"])
     parser.add_argument("--unroll", type=int, default=1)
     parser.add_argument("--images", type=int, default=100)
     parser.add_argument("--set", action="append", default=[], metavar="FIELD=VALUE")
@@ -146,20 +146,19 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(history, "lax", unrolled):
         captions = workload.generated_captions(max(options.images, 200))
         dataset = workload.make_dataset(pathlib.Path(folder, "data"), captions, paragraphs=False)
-        side = ours.Ours("cavp", dataset, options.images, overrides)
+        side = ours.Ours(ours.MODELS["cavp"], dataset, options.images, overrides)
         print(
             f"{devices.describe()}, jax {jax.__version__}, {side.precision}, {side.images} images"
         )
         if options.kind == "time-one":
             time_steps(side, [_COMMONEST_STEP], kernels=0)
-        elif options.kind == "time":
-            seconds = time_steps(
-                side, ["xe_step", _COMMONEST_STEP, "scst_step", "beam"], kernels=10
-            )
+        elif options.kind in ("time", "time-all"):  # The second lists no kernels.
+            works = ["xe_step", _COMMONEST_STEP, "scst_step", "beam"]
+            seconds = time_steps(side, works, kernels=10 if options.kind == "time" else 0)
             hours = recipe_hours(side, seconds)
             print(f"The recipe's steps and validation would take {hours:.2f} hours.")
         else:
-            plain = ours.Ours("cavp", dataset, options.images, overrides | _PLAIN)
+            plain = ours.Ours(ours.MODELS["cavp"], dataset, options.images, overrides | _PLAIN)
             found = dict(differences(side, plain))
             for name, difference in found.items():
                 print(f"{name:18} differs by {difference:.1e} of its norm")

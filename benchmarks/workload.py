@@ -18,7 +18,9 @@ from cavp_jax.data.readers.entries import Caption, Entry
 from cavp_jax.data.text import Vocabulary
 from cavp_jax.decoding.constraints import Constraints
 
-CLASSES, PARAGRAPH_CLASSES = 10_370, 4_239
+CLASSES, PARAGRAPH_CLASSES, OBJECTS_CLASSES = 10_370, 4_239, 3_335
+# The regions of an image, and their width.
+BOTTOM_UP, DENSE_CAPTIONS, OBJECTS = (36, 2048), (50, 4096), (16, 88)
 
 
 def coco_captions() -> dict[str, list[str]] | None:
@@ -61,8 +63,13 @@ def random_features(keys: list[str], regions: int, width: int) -> Iterator[Featu
         yield Features(key, key, values, corners)
 
 
-def make_dataset(folder: pathlib.Path, captions: dict[str, list[str]], paragraphs: bool) -> Dataset:
-    """36 × 2048 features; or 50 × 4096, with each image's captions joined into a paragraph."""
+def make_dataset(
+    folder: pathlib.Path, captions: dict[str, list[str]], paragraphs: bool, objects: bool = False
+) -> Dataset:
+    """Prepares random features of the papers' shapes, or of `coco-objects`'s.
+
+    With `paragraphs`, each image's captions are joined into one.
+    """
     if paragraphs:
         captions = {
             key: [" ".join(t.strip(" .\n") + "." for t in texts)] for key, texts in captions.items()
@@ -70,14 +77,16 @@ def make_dataset(folder: pathlib.Path, captions: dict[str, list[str]], paragraph
     entries = {
         key: Entry(key, [*map(Caption, texts[:5])], "train") for key, texts in captions.items()
     }
-    features = random_features(list(entries), *((50, 4096) if paragraphs else (36, 2048)))
+    shape = DENSE_CAPTIONS if paragraphs else OBJECTS if objects else BOTTOM_UP
+    features = random_features(list(entries), *shape)
     prepare(entries, features, folder, paragraphs=paragraphs)
     return Dataset(folder)
 
 
 def make_vocabulary(dataset: Dataset) -> Vocabulary:
-    """The data's words, filled up to the papers' number of classes."""
-    classes = PARAGRAPH_CLASSES if dataset.manifest["paragraphs"] else CLASSES
+    """The data's words, filled up to the size of the real data's vocabulary."""
+    sizes = {DENSE_CAPTIONS[1]: PARAGRAPH_CLASSES, OBJECTS[1]: OBJECTS_CLASSES}
+    classes = sizes.get(dataset.features["width"], CLASSES)
     words = [word for word, *_ in dataset.lexicon] + [f"unused{i}" for i in range(classes)]
     return Vocabulary.of(words[: classes - 2])
 
