@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-all lint
 
 demo: .venv/.installed
 	$(BIN)/cavp-jax train --config=demo
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile
+
+test-all: .venv/.installed-dev
+	$(BIN)/pytest -n 2 --dist loadfile -m ""
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

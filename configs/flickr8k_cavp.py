@@ -2,7 +2,7 @@
 
     cavp-jax train --config=flickr8k_cavp --download
 
-Cost: about 18 minutes on one fast CPU core. Expect a test CIDEr in the 60s (docs/results.md).
+Cost: about 18 minutes on one fast CPU core.
 """
 
 from ml_collections import ConfigDict

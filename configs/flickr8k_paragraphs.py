@@ -3,7 +3,7 @@
     cavp-jax train --config=flickr8k_paragraphs:flickr8k_hierarchical
     cavp-jax table flickr8k_paragraphs runs
 
-docs/paragraphs.md says how to prepare the data, and docs/results.md gives the scores.
+docs/paragraphs.md says how to prepare the data.
 """
 
 from cavp_jax import Row, Table, recipes

@@ -3,7 +3,7 @@
     cavp-jax train --config=flickr8k_siglip2_large --download
 
 Cost: about 30 minutes of training on one slow CPU core. Before that, extracting the features takes
-under a minute on a GPU, and hours on a laptop. docs/results.md has its validation scores.
+under a minute on a GPU, and hours on a laptop.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,7 @@
 
     cavp-jax train --config=flickr8k_transformer --download
 
-Cost: about 90 minutes on one slow CPU core. Expect a test CIDEr of about 72 (docs/results.md).
+Cost: about 90 minutes on one slow CPU core.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,7 @@
 
     cavp-jax train --config=flickr8k_updown --download
 
-Cost: about 12 minutes on one fast CPU core. Expect a test CIDEr in the 60s (docs/results.md).
+Cost: about 12 minutes on one fast CPU core.
 """
 
 from ml_collections import ConfigDict
