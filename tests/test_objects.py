@@ -102,7 +102,7 @@ def test_a_flock_does_not_crowd_out_its_shepherd():
 
 
 def test_results_take_their_sizes_and_names_from_another_file(save):
-    results = [found(4, 1, [-1, 0, 101, 50], score=0.9), found(4, 18, [0, 0, 200, 50], score=0.3)]
+    results = [found(4.0, 1.0, [-1, 0, 101, 50], score=0.9), found(4, 18, [0, 0, 200, 50], score=0.3)]
     save("results.json", results)
     person = ["person"], [[0, 0, 0.5, 0.5]]
     expected = {"1": ([], []), "2": person, "3": ([], []), "4": ([], []), "5": ([], [])}

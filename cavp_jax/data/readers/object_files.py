@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 Size = tuple[float, float]  # Width, height.
 _NUMBERS = {int, float}
 _IDS = (int, str)
+_NO_QUOTES = "Check the file; numbers take no quotes."
 
 
 class ObjectHints(NamedTuple):
@@ -190,6 +191,9 @@ def read_objects(
 def _slim(pairs: list[tuple[str, Any]]) -> Any:
     """Builds a JSON object. An annotation loses its outline at once, which saves 2 GB on COCO."""
     item = dict(pairs)
+    for name in ("id", "image_id", "category_id"):
+        if type(value := item.get(name)) is float and value.is_integer():
+            item[name] = int(value)  # A detector's tensor gives 18.0.
     if "bbox" not in item:
         return item
     get = item.get
@@ -213,7 +217,7 @@ def _read_file(path: files.PathLike, with_objects: bool = True) -> _File:
             raise UserError(f"{path}: `{name}` must be a list. Repair the file.")
         for index, item in enumerate(items):
             if not is_valid(item):
-                raise UserError(f"{path}, {name}[{index}]: expected {fields}. Check the file.")
+                raise UserError(f"{path}, {name}[{index}]: expected {fields}. {_NO_QUOTES}")
         return items
 
     images = section("images", _is_image, "an id and, if any, a width and a height above 0")
