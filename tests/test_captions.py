@@ -244,8 +244,7 @@ def test_lines_are_named_by_a_list(read, tmp_path):
     [
         ("train,test,val True,False,False False,True,False 0,0,1 0,0,0", "train test val None"),
         ("subset Training dev test", "train val test"),
-        ("is_valid False True", "train val"),
-        ("is_train 1 0", "train test"),
+        ("data_split train val", "train val"),
         ("valid True False", "None None"),
         ("vehicle train bus car", "None None None"),
     ],

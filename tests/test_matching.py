@@ -208,10 +208,12 @@ def test_references_are_not_scored_against_themselves(field, score):
     assert score(references, results("ground_truth"))["CIDEr"] == 0
 
 
-def test_photographs_named_by_id_are_not_matched_by_their_addresses(tmp_path):
+def test_an_address_that_names_another_photograph_is_asked_about(tmp_path):
     rows = [{"image_id": i, "url": f"https://example.org/{2 - i}.jpg", "text": "a"} for i in (0, 2)]
-    images = Images(read_captions([write(tmp_path / "c.json", rows)]))
-    assert images.find_all([name_of("0.jpg"), name_of("2.jpg")], "") == ["0", "2"]
+    path, photos = write(tmp_path / "c.json", rows), [name_of("0.jpg"), name_of("2.jpg")]
+    with pytest.raises(UserError, match="--image-field url"):
+        Images(read_captions([path])).find_all(photos, "")
+    assert Images(read_captions([path]), "id").find_all(photos, "") == ["0", "2"]
 
 
 def test_the_csv_that_caption_writes_is_read(score):

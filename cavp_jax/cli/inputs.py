@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading features")
     group.add_argument("--boxes", metavar="DIR", help="a folder of <id>.npy boxes")
     group.add_argument(
-        "--feature-order", metavar="LIST", help="the images of a stacked HDF5 file that has no ids"
+        "--feature-order", metavar="LIST", help="the images of a file that stacks their features"
     )
     group.add_argument("--feature-key", metavar="NAME", help="the array that holds the features")
     group.add_argument("--box-key", metavar="NAME", help="the array that holds the boxes")
@@ -78,7 +78,7 @@ def add_caption_flags(parser: argparse.ArgumentParser, what: str, prefix: str = 
         help="the images of a file that has only a caption on each line",
     )
     if not prefix:
-        group.add_argument("--split-field", metavar="FIELD")
+        group.add_argument("--split-field", metavar="FIELD", help="or the word none")
         group.add_argument(
             "--match-by",
             choices=("file", "id", "name"),
@@ -87,9 +87,9 @@ def add_caption_flags(parser: argparse.ArgumentParser, what: str, prefix: str = 
 
 
 def _separator(text: str) -> str:
-    separator = {"tab": "\t", "\\t": "\t"}.get(text, text)
+    separator = {"space": " ", "tab": "\t", "\\t": "\t"}.get(text, text)
     if len(separator) != 1 or separator in '"\r\n':
-        raise argparse.ArgumentTypeError("give one character, such as ; or the word tab")
+        raise argparse.ArgumentTypeError("give one character, such as ; or the word tab or space")
     return separator
 
 

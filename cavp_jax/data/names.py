@@ -75,6 +75,14 @@ def unpadded(stem: str) -> str:
     return stem.lstrip("0") if stem.isdigit() else stem
 
 
+def without_upload_prefix(name: Name) -> Name:
+    """Returns the name that a file had before a labelling tool stored it as `0a1b2c3d-NAME`."""
+    prefix = re.match(r"[0-9a-f]{8}-(?=.)", name.stem)
+    if not prefix or (prefix[0][:8].isdigit() and "upload" not in name.path):  # It is a date.
+        return name
+    return name_of(name.stem[prefix.end() :] + name.suffix)
+
+
 def folders_agree(first: Name, second: Name) -> bool:
     """Tells whether one name's folders are the innermost folders of the other."""
     pairs = zip(reversed(first.folders), reversed(second.folders), strict=False)

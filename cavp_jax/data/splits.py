@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable, Mapping, Sequence
 
 from cavp_jax.data.names import Name
-from cavp_jax.data.readers.captions import assign_split, read_names
+from cavp_jax.data.readers.captions import assign_split, read_list
 from cavp_jax.data.readers.entries import Entry
 from cavp_jax.data.readers.fields import Hints
 from cavp_jax.data.readers.matching import Images
@@ -45,6 +45,11 @@ def assign_splits(
         notes = [note]
     elif not any(entry.split for entry in entries.values()):
         for entry in entries.values():
+            if entry.unread_split:  # A random split would train on the user's test images.
+                raise UserError(
+                    f"{entry.sources[0]}: does the field {entry.unread_split} give the splits? "
+                    f"Give --split-field {entry.unread_split}, or --split-field none."
+                )
             entry.split = AUTOMATIC
         return [
             "No splits were given. By a hash of each image's content, about a tenth are val, a "
@@ -92,8 +97,11 @@ def _follow_lists(
     for entry in entries.values():
         entry.split = None
     for split, path in lists.items():
-        names = read_names(path, hints, split)
-        keys = images.find_all(names, path)
+        listed = read_list(path, hints, split)
+        for entry in listed:  # A list's ids may be its own, so its file names alone are read.
+            entry.names = [entry.file or entry.names[0]]
+        names = [entry.names[0] for entry in listed]
+        keys = images.find_entries(listed, path, "--image-field")
         unknown = [name for name, key in zip(names, keys, strict=True) if not key]
         if len(unknown) == len(names):
             raise UserError(

@@ -1,17 +1,15 @@
 """Checks the values in each row of a caption file: its image's names, its captions, its split."""
 
-import ast
 import itertools
 import logging
 import re
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from cavp_jax.data.names import Name, name_of
-from cavp_jax.data.readers import fields
+from cavp_jax.data.readers import clues, fields
 from cavp_jax.data.readers.entries import Caption, Entry
-from cavp_jax.data.readers.field_paths import with_paths
+from cavp_jax.data.readers.field_paths import items_of
 from cavp_jax.data.readers.fields import SPLIT_NAMES, Choice, Hints, Row
 from cavp_jax.data.readers.layouts import reader_for
 from cavp_jax.errors import UserError, abbreviate
@@ -23,29 +21,36 @@ MAX_CAPTION_CHARACTERS = 10_000
 _SAMPLE_ROWS = 1000  # A file's fields are chosen from this many rows.
 _MAX_BAD_SHARE = 0.1  # With more bad rows than this, the file is being read in the wrong way.
 _REJECTION_FIELDS = ("is_rejected", "is_precanned")  # VizWiz marks spam and its stock sentence.
-_QUOTED = r"""(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")"""
-_PRINTED_LIST = re.compile(rf"\s*[\[({{]\s*(?:{_QUOTED}\s*+,?\s*+)++[\])}}]\s*|\s*\[\s*\]\s*")
+_BEGINS_A_LIST = re.compile(r"""\s*(\[\s*['"{]|\{\s*['"][^'"]*['"]\s*:)""")
 
 
 class _BadRowError(Exception):
     """The reason why one row cannot be read."""
 
 
+class _NestedCaptionError(_BadRowError):
+    """The row is sound, but its caption field holds more than text."""
+
+
 def read_rows(path: PathLike, hints: Hints, need_captions: bool) -> Iterator[tuple[str, Entry]]:
     """Yields each row's place and what it says. A bad row is skipped, and many are refused."""
-    problems = []
+    problems: list[tuple[str, _BadRowError]] = []
     announced = set()
     total = rejected = 0
     has_splits = False
     first: list[Row] = []
     for part in reader_for(path)(path, hints):
-        rows = with_paths(part.rows, hints) if hints.paths else iter(part.rows)
+        rows = fields.with_paths(part.rows, hints) if hints.paths else iter(part.rows)
         first = list(itertools.islice(rows, _SAMPLE_ROWS))
         choice = part.choice or Choice((), ())
         if not part.choice and not all(row.problem for row in first):
             choice = fields.choose(first, hints, path, need_captions)
         if not hints.results:
-            choice = choice._replace(splits=fields.split_fields(first, choice.captions, hints))
+            choice = choice._replace(splits=fields.split_fields(first, hints))
+        unread_split = (
+            None if hints.split_field else fields.unread_split_field(first, choice.captions)
+        )
+        clue_fields = clues.clue_fields(first, choice, hints)
         if choice.captions and choice not in announced:
             announced.add(choice)
             used = zip(("images", "captions", "splits"), map(abbreviate, choice), strict=True)
@@ -59,20 +64,25 @@ def read_rows(path: PathLike, hints: Hints, need_captions: bool) -> Iterator[tup
                 own_choice = choice._replace(captions=())
             try:
                 for entry in _entries(row, own_choice, part.split):
+                    entry.clues = tuple(clues.clues_in(row, clue_fields, hints))
+                    entry.unread_split = unread_split
                     if hints.results:
                         entry.captions = [c._replace(fields=row.fields) for c in entry.captions]
                     yield row.where, entry
             except _BadRowError as error:
-                problems.append(f"{row.where}: {error}")
-    if hints.split_field and not has_splits:
+                problems.append((row.where, error.with_traceback(None)))
+    if hints.split_field not in (None, "none") and not has_splits:
         raise fields.refusal(f"{path}: which field holds the split?", "split", first, hints)
     if len(problems) == total > 0 or len(problems) > max(1, _MAX_BAD_SHARE * total):
+        where, reason = problems[0]
+        if isinstance(reason, _NestedCaptionError):
+            raise fields.refusal(f"{where}: {reason}.", "caption", first, hints)
         raise UserError(
-            f"{problems[0]}. Of the file's {total:,} rows, {len(problems):,} cannot be read. "
-            "Repair them; docs/formats.md has the layouts."
+            f"{where}: {reason}. Of the file's {total:,} rows, {len(problems):,} cannot be read. "
+            "docs/formats.md has the layouts that we read."
         )
-    for problem in problems:
-        log.warning(f"Skipped {problem}")
+    for where, reason in problems:
+        log.warning(f"Skipped {where}: {reason}")
     if rejected:
         flags = abbreviate(_REJECTION_FIELDS)
         log.warning(f"{path}: left out {rejected:,} captions flagged {flags}.")
@@ -127,18 +137,11 @@ def _size(row: Row) -> tuple[float, float] | None:
 
 
 def _as_list(value: Any) -> list[Any]:
-    """Returns a field's items. A cell may hold a list as Python, NumPy or JSON prints it."""
-    if isinstance(value, str) and _PRINTED_LIST.fullmatch(value):
-        try:
-            with warnings.catch_warnings(action="ignore"):  # Python warns of stray backslashes.
-                texts = [ast.literal_eval(quoted) for quoted in re.findall(_QUOTED, value)]
-            # JSON writes an emoji as two surrogates, which this joins.
-            return [text.encode("utf-16", "surrogatepass").decode("utf-16") for text in texts]
-        except (SyntaxError, ValueError) as error:
-            raise _BadRowError(f"its list cannot be read ({error})") from error
-    if isinstance(value, str) and re.match(r"""\s*\[\s*['"{]""", value):
-        raise _BadRowError(f"{value!r:.40} begins a list, which is cut short or not of plain texts")
-    return value if isinstance(value, list) else [value]
+    """Returns a field's items, and refuses a cell whose printed list or record cannot be read."""
+    items = items_of(value)
+    if items == [value] and isinstance(value, str) and _BEGINS_A_LIST.match(value):
+        raise _BadRowError(f"{value!r:.40} begins a list or a record, which is cut short or broken")
+    return items
 
 
 def _names(value: Any) -> list[Name]:
@@ -166,12 +169,13 @@ def _texts_of(item: Any) -> list[Any]:
     tokens = item.get("tokens")
     if isinstance(tokens, list) and all(isinstance(token, str) for token in tokens):
         return [Caption(" ".join(tokens), " ".join(tokens))]
-    raise _BadRowError(f"a caption must be text, not {item!r:.60}; a field's flag takes a path")
+    return [item]
 
 
 def _caption(item: Any) -> Caption:
     if not isinstance(item, str | Caption):
-        raise _BadRowError(f"a caption must be text, not {item!r:.60}")
+        kind = _BadRowError if item is None else _NestedCaptionError
+        raise kind(f"a caption must be text, not {item!r:.60}")
     caption = Caption(item) if isinstance(item, str) else item
     if max(len(caption.raw), len(caption.tokens or "")) > MAX_CAPTION_CHARACTERS:
         raise _BadRowError(f"it is over the limit of {MAX_CAPTION_CHARACTERS:,} characters")

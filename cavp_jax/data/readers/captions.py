@@ -15,6 +15,8 @@ from cavp_jax.data.readers.entries import Entry
 from cavp_jax.data.readers.fields import Hints
 from cavp_jax.errors import UserError, abbreviate
 
+_CLUES_COMPARED = 20  # An image's rows mostly repeat their clues.
+
 
 def read_captions(
     paths: Iterable[files.PathLike], hints: Hints | None = None, need_captions: bool = True
@@ -66,11 +68,13 @@ def check_lines_pair(found: list[Entry], others: list[Entry], path: object, hint
     keys = [[entry.key for entry in entries] for entries in (found, others)]
     if keys[0] == keys[1] or not any(delimited.FIRST_LINE in own[:1] for own in keys):
         return
-    flag = hints.flag if delimited.FIRST_LINE in keys[0] else "--"
+    flag, count = hints.flag, len(found)
+    if delimited.FIRST_LINE not in keys[0]:  # It is the other file that names no images.
+        path, flag, count = others[0].sources[0], "--", len(others)
     raise UserError(
-        f"{path}: the captions of its {len(found):,} lines cannot be paired with images. If a file "
-        f"names no images, list them in order with {flag}caption-order. `score` needs no list if "
-        "all its files are of that kind, and equally long."
+        f"{path} was read as {count:,} lines of captions that name no images. If it is, list their "
+        f"images in order with {flag}caption-order; `score` needs no list if all its files are of "
+        f"that kind, and equally long. If it is a table, give its {flag}separator."
     )
 
 
@@ -125,6 +129,8 @@ def _merge(candidates: list[Entry], more: Entry, where: object) -> None:
     entry.names += [name for name in more.names if name not in entry.names]
     entry.size = entry.size or more.size
     entry.sources += more.sources
+    entry.clues += tuple(clue for clue in more.clues if clue not in entry.clues[-_CLUES_COMPARED:])
+    entry.unread_split = entry.unread_split or more.unread_split
 
 
 def _by_key(entries: list[Entry]) -> dict[str, Entry]:
@@ -158,13 +164,20 @@ def read_names(
 
     A caption file that has splits of its own gives only its images of `split`.
     """
+    return [entry.file or entry.names[0] for entry in read_list(path, hints, split)]
+
+
+def read_list(
+    path: files.PathLike, hints: Hints | None = None, split: str | None = None
+) -> list[Entry]:
+    """Does as `read_names`, but keeps all that the file says about each image."""
     hints = dataclasses.replace(hints or Hints(), order=())
     if layouts.reader_for(path) is layouts.text_parts:
         names = _plain_list(layouts.read_text(path, hints), path)
         if names is not None:
-            return [name_of(name) for name in names]
+            return [Entry(name.stem, [], names=[name]) for name in map(name_of, names)]
     entries = read_captions([path], hints, need_captions=False).values()
-    return [e.file or e.names[0] for e in entries if not split or e.split in (None, split)]
+    return [entry for entry in entries if not split or entry.split in (None, split)]
 
 
 def _plain_list(text: str, path: object) -> list[str] | None:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from cavp_jax.data.names import IMAGE_SUFFIXES, name_of
 from cavp_jax.data.readers import fields
+from cavp_jax.data.readers.field_paths import field_name
 from cavp_jax.data.readers.fields import Hints, Row
 from cavp_jax.errors import UserError
 
@@ -45,6 +46,8 @@ def header_names(line: str) -> list[str]:
 def text_rows(text: str, path: object, hints: Hints) -> Iterator[Row]:
     """Reads the rows of a text file that is not JSON."""
     first = [line for _, line in itertools.islice(lines(text), _HEADER_WITHIN)]
+    if hints.separator == " " and not _ends_in_quoted_cells(first, hints):
+        return _spaced_rows(text, path, hints)
     header = next((line for line in first if _is_header(header_names(line), hints)), "")
     has_columns = header or hints.separator or hints.image_field
     if not has_columns and sum(bool(_TABLE_SIGN.search(line)) for line in first) < len(first) / 3:
@@ -63,18 +66,37 @@ def text_rows(text: str, path: object, hints: Hints) -> Iterator[Row]:
     return table_rows(_cells(text, separator, bare_quotes), f"{path}, line", hints)
 
 
+def _ends_in_quoted_cells(first: list[str], hints: Hints) -> bool:
+    """Tells whether a table with spaces for separators quotes its captions, as R writes them."""
+    rows = (line for line in first if not _is_header(fields.column_names(line.split()), hints))
+    return all(line.rstrip().endswith('"') for line in rows)
+
+
+def _spaced_rows(text: str, path: object, hints: Hints) -> Iterator[Row]:
+    """Reads a table with spaces between its columns. The last column takes the rest of the line."""
+    rows = list(lines(text))
+    header = rows[0][1].split() if rows else []
+    if not _is_header(fields.column_names(header), hints):
+        header = ["image", "caption"]
+        rows.insert(0, (0, " ".join(header)))
+    cells = ((n, [*map(_unquoted, line.split(maxsplit=len(header) - 1))]) for n, line in rows)
+    return table_rows(cells, f"{path}, line", hints)
+
+
 def _sniff_separator(sample: str, path: object, hints: Hints) -> str:
     sniffer = csv.Sniffer()
     sniffer.preferred = list(_SEPARATORS)
     # The sniffer would take a caption's own marks for the table's, and a title for a row.
     rows = re.sub(r""""[^"]*"|'""", "_", sample).split("\n")[-5:]
+    if all(name_of(row).suffix and not re.search(f"[{_SEPARATORS}]", row) for row in rows):
+        raise UserError(f"{path} is a list of images, with no captions. Give a file of captions.")
     try:
         return sniffer.sniff("\n".join(rows), _SEPARATORS).delimiter
     except csv.Error as error:
         raise UserError(
             f"{path}: what separates its columns? Add a header such as image,caption, or give "
-            f"{hints.flag}separator. If it has only captions, list their images with "
-            f"{hints.flag}caption-order."
+            f"{hints.flag}separator, as in {hints.flag}separator ' ' for an id, a space and a "
+            f"caption. If it has only captions, list their images with {hints.flag}caption-order."
         ) from error
 
 
@@ -128,8 +150,8 @@ def _cells(text: str, separator: str, bare_quotes: bool) -> Iterator[Cells]:
 def _is_header(names: Sequence[str], hints: Hints) -> bool:
     """Tells whether a row has the fields that the flags name or, without flags, known fields."""
     given = filter(None, (hints.image_field, *hints.caption_fields))
-    if named := {fields.field_name(name) for name in given if not name.isdigit()}:
-        return named <= set(names)
+    if named := {field_name(name) for name in given if not name.partition(".")[0].isdigit()}:
+        return all(any(f"{path}.".startswith(f"{name}.") for name in names) for path in named)
     return bool(fields.image_fields(names, Hints()) and fields.caption_fields(names, Hints()))
 
 
@@ -157,7 +179,7 @@ def table_rows(table: Iterable[Cells], place: str, hints: Hints) -> Iterator[Row
         elif len(cells) < needed or _width(cells) > len(names):
             advice = "" if len(cells) < needed else "; a caption with the separator needs quotes"
             yield Row(where, {}, f"{len(cells)} fields do not fit the table's {len(names)}{advice}")
-        elif fields.field_name(cells[0]) != names[0] or fields.column_names(cells) != names:
+        elif field_name(cells[0]) != names[0] or fields.column_names(cells) != names:
             yield Row(where, dict(zip(names, cells, strict=False)))  # It is not the header again.
 
 

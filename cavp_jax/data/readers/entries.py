@@ -13,6 +13,15 @@ class Caption(NamedTuple):
     fields: Mapping[str, Any] = {}  # In a file of results, all that the caption's row says.
 
 
+class Clue(NamedTuple):
+    """A name in a field that was not read, which may be the image's true one."""
+
+    field: str
+    name: Name
+    is_file: bool  # It is a file's name or an address, and no mere id.
+    flag: str  # The flag that chooses the field.
+
+
 @dataclasses.dataclass(slots=True)
 class Entry:
     """What the caption files say about one image."""
@@ -23,6 +32,8 @@ class Entry:
     names: list[Name] = dataclasses.field(default_factory=list)  # Its id, its file name, or both.
     size: tuple[float, float] | None = None  # Width, height.
     sources: tuple[str, ...] = ()  # The caption files that mention it.
+    clues: tuple[Clue, ...] = ()
+    unread_split: str | None = None  # A field that looks like its split, but is not named as one.
 
     @property
     def file(self) -> Name | None:

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Real
 
 from cavp_jax.data.corpus import offsets
-from cavp_jax.data.features import MAX_VALUES, Damaged, Features, checked
+from cavp_jax.data.features import MAX_VALUES, AmbiguousFeaturesError, Damaged, Features, checked
 from cavp_jax.data.names import Name, name_of
 from cavp_jax.data.readers.named_splits import split_in
 from cavp_jax.errors import UserError, abbreviate, as_user_error, import_optional
@@ -36,7 +36,7 @@ class FeatureHints:
     """What the user's flags say about feature files."""
 
     boxes: PathLike | None = None  # A folder of `<id>.npy`. By default `x_box*` serves `x_att`.
-    order: Sequence[str] | None = None  # The images of a stacked HDF5 file that does not name them.
+    order: Sequence[str] | None = None  # The images of a file that stacks their features.
     feature_key: str | None = None
     box_key: str | None = None
     box_format: str | None = None  # xyxy, or xywh for a corner with a width and a height.
@@ -88,10 +88,12 @@ class _Reader:
     def __init__(self, hints: FeatureHints) -> None:
         self._hints = hints
         self._warned: set[str] = set()
+        self._is_alone = False  # The path that is being read has just one NumPy file.
 
     def path(self, path: pathlib.Path) -> Items:
         root, found = _feature_files(path)
         boxes = on_this_machine(self._hints.boxes) if self._hints.boxes else _sibling_boxes(root)
+        self._is_alone = len(found) == 1 and _kind(found[0]) == "numpy"
         for file in found:
             try:
                 with as_user_error(file, "Copy or extract it again."):
@@ -109,6 +111,11 @@ class _Reader:
             yield from self._lmdb(file)
         elif _kind(file) == "hdf5":
             yield from self._hdf5(file)
+        elif self._hints.order is not None:
+            content = np.load(file, mmap_mode="r")
+            if isinstance(content, np.ndarray):
+                content = {self._hints.feature_key or "features": content}
+            yield from self._stacked(content, file)
         else:
             below = file.relative_to(root).with_suffix("").as_posix()
             box_file = boxes and boxes / f"{below}.npy"
@@ -131,6 +138,25 @@ class _Reader:
             )
         return item
 
+    def _refuse_stack(self, where: str, values: Any, boxes: Any, is_alone: bool) -> None:
+        """Refuses an array of several images, which would pass for one image's grid.
+
+        A grid is about as high as it is wide. If it is a user's only array, it must be square.
+        """
+        shape = values.shape
+        if self._hints.channels or len(shape) not in (3, 4) or shape[0] < 2:
+            return
+        if boxes is not None and boxes.ndim == 2:
+            return
+        short, long, largest = sorted(shape[-3:])
+        is_oblong = long > 3 * short or (is_alone and long > short and largest == shape[-1])
+        if len(shape) == 4 or is_oblong:
+            raise AmbiguousFeaturesError(
+                f"{where} is shaped {shape}, so it seems to hold {shape[0]:,} images, stacked. "
+                "List them in order with --feature-order. If it is one image's grid, say "
+                "--channels first or --channels last."
+            )
+
     def _warn(self, note: str) -> None:
         if note not in self._warned:
             self._warned.add(note)
@@ -143,23 +169,26 @@ class _Reader:
         boxes = _first(arrays, [box_key] if box_key else _BOX_KEYS)
         if values is None or (box_key and boxes is None):
             what, flag = ("features", "feature") if values is None else ("boxes", "box")
-            raise UserError(
+            raise AmbiguousFeaturesError(
                 f"{where}: which array holds the {what}? It has {abbreviate(arrays, 20)}. "
                 f"Name it with --{flag}-key."
             )
         return values, boxes
 
     def _named_arrays(self, key: str, where: str, arrays: Any, boxes: Any = None) -> Features:
-        values, own_boxes = self._arrays(arrays, where)
+        values, inner_boxes = self._arrays(arrays, where)
+        boxes = boxes if inner_boxes is None else inner_boxes
+        self._refuse_stack(where, values, boxes, self._is_alone)
         sides = _sides(arrays)
         size = [np.ravel(side)[0] for side in sides] if sides else _width_first(arrays.get("hw"))
-        return self._image(key, where, values, boxes if own_boxes is None else own_boxes, size)
+        return self._image(key, where, values, boxes, size)
 
     def _numpy(self, key: str, where: str, source: Any, box_file: pathlib.Path | None) -> Features:
         """Reads an npy or npz file. `source` is its path, or a stream of its bytes."""
         content = np.load(source, mmap_mode="r" if isinstance(source, pathlib.Path) else None)
         boxes = np.load(box_file) if box_file and box_file.exists() else None
         if isinstance(content, np.ndarray):
+            self._refuse_stack(where, content, boxes, self._is_alone)
             return self._image(key, where, content, boxes, None)
         with content:
             if any(member.file_size > 9 * MAX_VALUES for member in content.zip.infolist()):
@@ -207,6 +236,7 @@ class _Reader:
                 if name.endswith(suffix) or not name.endswith(others):
                     boxes = group.get(f"{key}_{self._hints.box_key or 'boxes'}")
                     size = _width_first(group.get(f"{key}_size"))
+                    self._refuse_stack(where, member, boxes, is_alone=len(group) == 1)
                     item = _or_damaged(self._image, key, where, member, boxes, size)
                     yield _with_folders(item, name_of(key))
             elif any(known in member for known in [*_FEATURE_KEYS, suffix[1:], *_BOX_KEYS]):
@@ -216,21 +246,24 @@ class _Reader:
                 yield from self._group(member, file)
 
     def _stacked(self, h5: Any, file: pathlib.Path) -> Items:
-        """Reads an HDF5 file whose arrays hold all the images, along their first axis."""
+        """Reads named arrays that hold all the images, along their first axis."""
         values, boxes = self._arrays(h5, file)
         order = self._hints.order
-        if (ids := _first(h5, _ID_KEYS)) is not None:
-            order = [i.decode() if isinstance(i, bytes) else str(int(i)) for i in ids[:].ravel()]
+        ids = _first(h5, _ID_KEYS)
+        if order is None and ids is not None:
+            order = _texts(ids)
+            _refuse_other_names(h5, order, file)
         if order is None:
-            raise UserError(
+            raise AmbiguousFeaturesError(
                 f"{file} does not name its images. List them in order with --feature-order."
             )
         counts = h5["num_boxes"][:].ravel().astype(int) if "num_boxes" in h5 else None
         concatenated = counts is not None and values.ndim == 2 and len(values) == counts.sum()
         has_all_rows = concatenated or len(values) == len(order)
         if not has_all_rows or (counts is not None and len(counts) != len(order)):
-            raise UserError(
-                f"{file}: its rows do not match the {len(order):,} images named. Check both."
+            raise AmbiguousFeaturesError(
+                f"{file}: its {len(values):,} rows do not match the {len(order):,} images named. "
+                "--feature-order is for one file that stacks all the images."
             )
         is_densecap = "feats" in h5 and ids is None and not self._hints.box_format
         starts = offsets(counts) if counts is not None and concatenated else None
@@ -261,6 +294,28 @@ class _Reader:
                 if not (key := name.decode()).startswith("__"):
                     where = f"{path}, key {key}"
                     yield _or_damaged(self._numpy, key, where, io.BytesIO(content), None)
+
+
+def _texts(array: Any) -> list[str]:
+    """Reads an array of ids or names."""
+    items = array[:].ravel().tolist()
+    return [item.decode() if isinstance(item, bytes) else str(item) for item in items]
+
+
+def _refuse_other_names(arrays: Mapping[str, Any], ids: list[str], file: pathlib.Path) -> None:
+    """Refuses a stacked file whose ids are, by its own array of file names, other images'."""
+    stems = [name_of(text).stem for text in ids]
+    known = set(stems)
+    for key, array in arrays.items():
+        if getattr(array, "shape", None) == (len(ids),) and ids and array.dtype.kind in "SUO":
+            if isinstance(array[0], np.ndarray):  # These are rows of varying length.
+                continue
+            for stem, name in zip(stems, map(name_of, _texts(array)), strict=True):
+                if name.suffix and name.stem != stem and name.stem in known:
+                    raise AmbiguousFeaturesError(
+                        f"{file} has the id {stem} beside {name}, in {key}, and that is another "
+                        "of its images. List them in order with --feature-order."
+                    )
 
 
 def _or_damaged(

@@ -1,12 +1,13 @@
 """Chooses which fields of a caption file name the image, and which hold the captions."""
 
 import dataclasses
-import functools
+import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cavp_jax.data.names import name_of
+from cavp_jax.data.readers.field_paths import field_name, items_of, leaves, opened, value_at
 from cavp_jax.data.text import spaced, tokenize
 from cavp_jax.errors import UserError, abbreviate
 
@@ -25,6 +26,9 @@ _NOT_OUTPUT = re.compile(r"(^|_)(refs?|gts?)(\d|_|$)|reference|truth|target|prom
 _OUTPUT = re.compile(r"(^|_)(pred(s|ictions?|icted)?|generat(ed|ion)|output|hyp(othesis)?)$")
 _BOOLEANS = dict.fromkeys("true 1 1.0 yes y x".split(), True)
 _BOOLEANS |= dict.fromkeys(["", *"false 0 0.0 no n none".split()], False)
+# A field of one of these names gives the splits if its values do. `split` always does.
+_SPLIT_FIELD = re.compile(r"(.*_)?(splits?|(sub|data)?set|partition|fold|phase)(_name|_type)?")
+_ASKERS = ("user", "human")  # Who asks the questions in a conversation.
 SPLITS = ("train", "val", "test")
 SPLIT_NAMES = {name: name for name in SPLITS} | {
     "restval": "train",
@@ -82,10 +86,25 @@ class Part(NamedTuple):
     split: str | None = None  # Set if all the rows are of one split.
 
 
-@functools.lru_cache(maxsize=1024)
-def field_name(name: str) -> str:
-    """Normalises a field's name, so that `File Name` is `file_name`."""
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
+def records_path(hints: Hints) -> str:
+    """Returns the start that the image's and the captions' paths share. It leads to records."""
+    flags = (hints.image_field or "", *(hints.caption_fields or [""]))
+    return ".".join(os.path.commonprefix([field_name(flag).split(".")[:-1] for flag in flags]))
+
+
+def with_paths(rows: Iterable[Row], hints: Hints) -> Iterator[Row]:
+    """Yields a row for each record at `records_path`, with the flags' paths as further fields."""
+    start = records_path(hints)
+    for row in rows:
+        numbered = {str(number): cell for number, cell in enumerate(row.fields.values(), 1)}
+        records = items_of(value_at(numbered | row.fields, start)) if start else []
+        for record in records or [None]:
+            cells = row.fields
+            if isinstance(record, dict):
+                cells = cells | {field_name(str(name)): value for name, value in record.items()}
+                cells[start] = record
+            found = {path: value_at(numbered | cells, path) for path in hints.paths}
+            yield row._replace(fields=cells | {k: v for k, v in found.items() if v is not None})
 
 
 def column_names(header: Iterable[str]) -> list[str]:
@@ -135,30 +154,78 @@ def choose(rows: Sequence[Row], hints: Hints, path: object, need_captions: bool)
         raise refusal(f"{path}: which field holds the image?", "image", rows, hints)
     if not hints.image_field and not any(_has_photos(columns[name]) for name in images):
         # Beside a file's name, an id may be just a running number. Matching then compares the two.
-        # A URL does not count in references, since downloaded photographs are often renamed.
-        others = (name for name in _OTHER_IMAGE_FIELDS if hints.results or "url" not in name)
-        images += tuple(name for name in others if _has_photos(columns.get(name, [])))[:1]
+        images += photo_fields(rows)[:1]
+        if images == ("id",) and not hints.results:
+            _refuse_a_file_beside_the_id(rows, hints, path)
     if not need_captions:
         return Choice(images, ())
     candidates = caption_fields(names, hints)
     if hints.results and not hints.caption_fields:
         taken = {*images, *_OTHER_IMAGE_FIELDS, *sum(candidates, ())}
         candidates += [(n,) for n in names if n not in taken and _may_be_output(n, columns[n])]
+    if not candidates and {"bbox", "category_id"} <= set(names):
+        raise UserError(f"{path} holds COCO's objects, and no captions. It is for --objects.")
     if not candidates:
         raise refusal(f"{path}: which field holds the caption?", "caption", rows, hints)
     for other in candidates[1:]:
         if _letters(rows, other) != _letters(rows, candidates[0]):
             question = f"the caption could be {candidates[0][0]} or {other[0]}, which disagree."
             raise refusal(f"{path}: {question}", "caption", rows, hints)
+    for name in candidates[0]:
+        _refuse_questions(rows, name, hints, path)
     return Choice(images, candidates[0])
+
+
+def photo_fields(rows: Sequence[Row]) -> tuple[str, ...]:
+    """Returns the fields of known names that hold photographs' names.
+
+    An address is none of them, since downloaded photographs are often renamed.
+    """
+    columns = _columns(rows)
+    known = (name for name in (*_IMAGE_FIELDS, *_OTHER_IMAGE_FIELDS) if "url" not in name)
+    return tuple(name for name in known if _has_photos(columns.get(name, [])))
+
+
+def _refuse_a_file_beside_the_id(rows: Sequence[Row], hints: Hints, path: object) -> None:
+    """Refuses to take `id`, which often counts the rows, if any field names another photograph."""
+    for row in rows:
+        number = name_of(str(row.fields.get("id")))
+        for field, value in leaves(row.fields):
+            name = name_of(value if isinstance(value, str) else "")
+            if name.suffix and not name.above and name.stem != number.stem:
+                flag = f"{hints.flag}image-field"
+                raise UserError(
+                    f"{path}: which field names the image? It has the id {number} beside {name}, "
+                    f"in the field {field}. Give {flag} {field}, or {flag} id."
+                )
+
+
+def _refuse_questions(rows: Sequence[Row], field: str, hints: Hints, path: object) -> None:
+    """Refuses a caption field that takes every turn of a conversation, the questions too."""
+    steps = field.split(".")
+    for end in range(1, len(steps) + 1):
+        start, step = ".".join(steps[:end]), "".join(steps[end : end + 1])
+        if re.fullmatch(r"_?\d+|.*=.*", step):
+            continue
+        turns = opened(value_at(rows[0].fields, start))
+        for key in ("from", "role") if isinstance(turns, list) else ():
+            speakers = [field_name(str(name)) for name in items_of(value_at(turns, key))]
+            if speakers and speakers[-1] not in _ASKERS and {*speakers} & {*_ASKERS}:
+                sizes = {name: len(str(text)) for name, text in leaves(turns[-1]) if name != key}
+                rest = ".".join(steps[end:]) or max(sizes, key=sizes.__getitem__, default="")
+                raise UserError(
+                    f"{path}: {start} holds questions and answers. For the answers alone, give "
+                    f"{hints.flag}caption-field {start}.{key}={speakers[-1]}.{rest}"
+                )
 
 
 def refusal(question: str, kind: str, rows: Sequence[Row], hints: Hints) -> UserError:
     """Makes the error that lists the rows' fields, and asks for the flag `--KIND-field`."""
-    held = (f"{name} ({values[0]!r:.40})" for name, values in _columns(rows).items())
+    first = {name: values[0] for name, values in _columns(rows).items()}
+    held = (f"{path} ({getattr(value, 'raw', value)!r:.40})" for path, value in leaves(first))
     return UserError(
-        f"{question} It has {abbreviate(held, 20) or 'no fields'}. Give a name, a column's number "
-        f"or a path such as en.caption with {hints.flag}{kind}-field."
+        f"{question} It has {abbreviate(held, 20) if first else 'no fields'}. Give a name, a "
+        f"column's number or a path with {hints.flag}{kind}-field."
     )
 
 
@@ -197,18 +264,32 @@ def flagged_split(name: str) -> str | None:
     return SPLIT_NAMES.get(name.removeprefix("is_"))
 
 
-def split_fields(rows: Sequence[Row], captions: Sequence[str], hints: Hints) -> tuple[str, ...]:
-    """Finds the fields that give the split, by their values. `captions` are not among them."""
+def split_fields(rows: Sequence[Row], hints: Hints) -> tuple[str, ...]:
+    """Returns the field that is named as the split's, or a true-or-false field for each split."""
     columns = _columns(rows)
     if hints.split_field or "split" in columns:
         return _named(list(columns), [hints.split_field or "split"])
-    naming = []
-    for name, values in columns.items():
-        texts = [value.strip().lower() for value in values if isinstance(value, str) and value]
-        if sum(text in SPLIT_NAMES for text in texts) > len(texts) / 2 and name not in captions:
-            naming.append(name)
+    named = [n for n in columns if _SPLIT_FIELD.fullmatch(n) and _splits_among(columns[n])]
     flags = [name for name in columns if flagged_split(name)]
-    # A lone field called `valid` more likely says whether the row is sound.
-    if len(flags) == 1 and (flags == ["valid"] or as_boolean(columns[flags[0]][0]) is None):
-        flags = []
-    return tuple(naming or flags)
+    # A lone field called `train` may say that the picture shows one.
+    return tuple(named or (flags if len(flags) > 1 else ()))
+
+
+def unread_split_field(rows: Sequence[Row], captions: Sequence[str]) -> str | None:
+    """Returns a field that seems to divide the images into splits, though its name does not say."""
+    columns = {name: values for name, values in _columns(rows).items() if name not in captions}
+    booleans = [n for n in columns if {*map(as_boolean, columns[n])} == {True, False}]
+    for name, values in columns.items():
+        # Beside `bus` and `car`, `train` is a label. `valid` says whether a row is sound.
+        is_label = name == "valid" or (name == "train" and len(booleans) > 1)
+        is_flag = name in booleans and flagged_split(name) and not is_label
+        if is_flag or len(_splits_among(values)) > 1:
+            return name
+    return None
+
+
+def _splits_among(values: Sequence[Any]) -> set[str]:
+    """Returns the splits that the values name, if most of them name one."""
+    texts = [value.strip().lower() for value in values if isinstance(value, str) and value]
+    splits = [SPLIT_NAMES[text] for text in texts if text in SPLIT_NAMES]
+    return set(splits) if len(splits) > len(texts) / 2 else set()

@@ -8,8 +8,8 @@ from typing import Any
 from cavp_jax import files
 from cavp_jax.data.readers import delimited, fields
 from cavp_jax.data.readers.entries import Caption
-from cavp_jax.data.readers.field_paths import records_path, value_at
-from cavp_jax.data.readers.fields import SPLIT_NAMES, Choice, Hints, Part, Row, field_name
+from cavp_jax.data.readers.field_paths import field_name, value_at
+from cavp_jax.data.readers.fields import SPLIT_NAMES, Choice, Hints, Part, Row, records_path
 from cavp_jax.errors import UserError, abbreviate
 
 
@@ -74,7 +74,7 @@ def _document(document: Any, place: str, hints: Hints) -> Iterator[Part]:
         yield Part([Row(f"{place} {records_path(hints)}", top)])  # `with_paths` takes it apart.
     elif "images" in top or "annotations" in top:
         yield from _coco_or_karpathy(top, place, hints)
-    elif splits := [k for k in top if k in SPLIT_NAMES and isinstance(top[k], dict | list)]:
+    elif splits := _split_keys(top, lists):
         if unknown := [name for name in lists if name not in splits]:
             raise UserError(
                 f"{place} {abbreviate(unknown)}: unknown split. Use train, val or test."
@@ -92,6 +92,15 @@ def _document(document: Any, place: str, hints: Hints) -> Iterator[Part]:
         yield Part(_by_image(document, place))
 
 
+def _split_keys(top: dict[str, Any], lists: list[str]) -> list[str]:
+    """Returns the keys that are splits. `train` beside `bus` and `car` is an image or a class."""
+    splits = [key for key in top if key in SPLIT_NAMES and isinstance(top[key], dict | list)]
+    if len(splits) != 1 or splits[0] in lists:
+        return splits
+    alike = [key for key in top if type(top[key]) is type(top[splits[0]]) and key != "info"]
+    return splits if alike == splits else []
+
+
 def _coco_or_karpathy(top: dict[str, Any], place: str, hints: Hints) -> Iterator[Part]:
     images = list(_list_rows(top.get("images", []), f"{place} images"))
     names = {name for row in images[:100] for name in row.fields}
@@ -100,10 +109,29 @@ def _coco_or_karpathy(top: dict[str, Any], place: str, hints: Hints) -> Iterator
         yield Part(_with_folders(images), Choice(naming, ("sentences",)))
     elif "annotations" not in top and (hints.paths or fields.caption_fields(sorted(names), hints)):
         yield Part(images)
+    elif images and field_name(hints.image_field or "").partition(".")[0] in names:
+        yield from _coco_by_field(images, top.get("annotations") or [], place, hints)
+        return
     elif images:
-        yield Part(images, Choice(("id", "file_name"), ()))
+        known = "id", "file_name", *fields.photo_fields(images[:100])
+        yield Part(images, Choice(tuple(dict.fromkeys(known)), ()))
     if top.get("annotations"):
         yield Part(_list_rows(top["annotations"], f"{place} annotations"))
+
+
+def _coco_by_field(images: list[Row], annotations: Any, place: str, hints: Hints) -> Iterator[Part]:
+    """Reads COCO's layout when `--image-field` is a field of `images`, which annotations lack."""
+    field = field_name(str(hints.image_field))
+    yield Part(images, Choice((field,), ()))
+    names = {str(row.fields.get("id")): value_at(row.fields, field) for row in images}
+    rows = list(_list_rows(annotations, f"{place} annotations"))
+    for row in rows:
+        if name := names.get(str(row.fields.get("image_id"))):
+            row.fields[field] = name
+        elif field == "id" and "image_id" in row.fields:  # Its own `id` is no image's.
+            row.fields[field] = row.fields["image_id"]
+    if rows:
+        yield Part(rows)
 
 
 def _with_folders(images: list[Row]) -> Iterator[Row]:

@@ -10,14 +10,14 @@ from typing import Any
 from cavp_jax import files
 from cavp_jax.data.names import IMAGE_SUFFIXES
 from cavp_jax.data.readers import delimited, parquet
-from cavp_jax.data.readers.fields import SPLIT_NAMES, Choice, Hints, Part, Row, field_name
+from cavp_jax.data.readers.field_paths import field_name
+from cavp_jax.data.readers.fields import SPLIT_NAMES, Choice, Hints, Part, Row
 from cavp_jax.data.readers.json_layouts import json_parts, record_row
+from cavp_jax.data.readers.other_files import refuse_other_kinds
 from cavp_jax.errors import UserError, as_user_error, import_optional
 
-# The first bytes of zip, gzip, bzip2, xz, Zstandard, 7z and RAR files, and tar's mark.
-_PACKED = re.compile(
-    rb"PK\x03\x04|\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!\x1a|.{257}ustar", re.S
-)
+_SIDECARS = ("caption", "txt")  # The suffixes of the text files beside photographs.
+_YOLO_BOX = re.compile(r"\d+( +[01]\.\d+){4,}")
 METADATA = re.compile(r"metadata\.(csv|jsonl)")  # Hugging Face's file in a folder of images.
 
 
@@ -34,15 +34,9 @@ def reader_for(path: files.PathLike) -> Callable[[Any, Hints], Iterator[Part]]:
         return _folder
     with files.open_unpacked(path) as stream:
         start = stream.read(512)
-    if start.startswith(b"\xd0\xcf\x11\xe0"):
-        raise UserError(f"{path} is an old or encrypted Office file. Save it as .xlsx or CSV.")
-    if start.startswith(b"PK\x03\x04") and not os.fspath(path).lower().endswith(".zip"):
+    refuse_other_kinds(path, start)
+    if start.startswith(b"PK\x03\x04"):
         return _workbook
-    if _PACKED.match(start):
-        raise UserError(
-            f"{path} is an archive or a compressed file. Unpack it: only a single file whose name "
-            "ends in .gz, .bz2 or .xz is read as it is."
-        )
     return _parquet if start.startswith(b"PAR1") else text_parts
 
 
@@ -59,7 +53,7 @@ def text_parts(path: files.PathLike, hints: Hints) -> Iterator[Part]:
     text = read_text(path, hints)
     if hints.order:
         yield Part(delimited.line_rows(text, path))
-    elif re.match(r"\s*[\[{]", text):
+    elif re.match(r"\s*(\{|\[(?![A-Z]+\]))", text):
         yield from json_parts(text, path, hints)
     else:
         yield Part(delimited.text_rows(text, path, hints))
@@ -78,6 +72,9 @@ def _workbook(path: files.PathLike, hints: Hints) -> Iterator[Part]:
                 for row in sheet.iter_rows(values_only=True)
             ]
     tables = [title for title, cells in sheets.items() if delimited.has_header(cells, hints)]
+    splits = {title: SPLIT_NAMES.get(field_name(title)) for title in tables or sheets}
+    if {*splits.values()} == {"train", None}:  # Such as the sheets bus, car and train.
+        splits = {}
     for title, cells in sheets.items():
         if tables and title not in tables and any(map(any, cells)):
             logging.getLogger(__name__).warning(f"{path}: skipped sheet {title}, with no header.")
@@ -85,7 +82,7 @@ def _workbook(path: files.PathLike, hints: Hints) -> Iterator[Part]:
         width = max(map(len, cells), default=0)
         table = ((number, row + [""] * (width - len(row))) for number, row in enumerate(cells, 1))
         rows = delimited.table_rows(table, f"{path}, sheet {title}, row", hints)
-        yield Part(rows, split=SPLIT_NAMES.get(field_name(title)))
+        yield Part(rows, split=splits.get(title))
 
 
 def _parquet(path: files.PathLike, hints: Hints) -> Iterator[Part]:
@@ -100,9 +97,12 @@ def _folder(path: files.PathLike, hints: Hints) -> Iterator[Part]:
     """Reads a text file for each photograph, with a caption on each line."""
     folder = files.on_this_machine(path)
     inside = files.visible_files(folder)
-    texts = [file for file in inside if file.suffix.lower() in (".txt", ".caption")]
+    suffixes = [suffix.lower().lstrip(".") for suffix in hints.caption_fields] or _SIDECARS
+    texts = [file for file in inside if file.suffix.lower()[1:] in suffixes]
     if not texts:
         raise UserError(f"{folder} is a folder with no caption files that we know. Name one in it.")
+    if not hints.caption_fields:
+        _refuse_two_kinds(texts, hints)
     photos = {file.with_suffix("") for file in inside if file.suffix.lower() in IMAGE_SUFFIXES}
 
     def row(file: pathlib.Path) -> Row:
@@ -110,7 +110,23 @@ def _folder(path: files.PathLike, hints: Hints) -> Iterator[Part]:
         if photos and named not in photos and named.with_suffix("") not in photos:
             return Row(str(file), {}, "no photograph has its name")
         captions = [line.strip() for _, line in delimited.lines(read_text(file, hints))]
+        if captions and _YOLO_BOX.fullmatch(captions[0]):
+            return Row(str(file), {}, "it holds YOLO's boxes, and no captions")
         caption = " ".join(captions) if hints.paragraphs else captions
         return Row(str(file), {"image": named.relative_to(folder).as_posix(), "caption": caption})
 
     yield Part(map(row, texts), Choice(("image",), ("caption",)))
+
+
+def _refuse_two_kinds(texts: list[pathlib.Path], hints: Hints) -> None:
+    """Refuses a photograph that has both kinds of text file: one of them is often its tags."""
+    seen: dict[pathlib.Path, pathlib.Path] = {}
+    for file in texts:
+        image = file.with_suffix("")
+        image = image.with_suffix("") if image.suffix.lower() in IMAGE_SUFFIXES else image
+        if (other := seen.setdefault(image, file)).suffix.lower() != file.suffix.lower():
+            flag = f"{hints.flag}caption-field"
+            raise UserError(
+                f"{other} and {file.name} are of one photograph, and one may hold tags. Choose "
+                f"with {flag} caption or {flag} txt, or name both."
+            )

@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from cavp_jax.data.features import Damaged, Features
-from cavp_jax.data.names import Name, NameIndex, name_of, unpadded
-from cavp_jax.data.readers.entries import Entry
+from cavp_jax.data.names import Name, NameIndex, name_of, unpadded, without_upload_prefix
+from cavp_jax.data.readers import clues
+from cavp_jax.data.readers.entries import Clue, Entry
 from cavp_jax.errors import UserError, abbreviate
 
 log = logging.getLogger(__name__)
@@ -56,6 +57,8 @@ class Images:
     """
 
     def __init__(self, entries: Mapping[str, Entry], match_by: str | None = None) -> None:
+        self._entries = entries
+        self._match_by = match_by
         self._tables = {}
         for reading in _READINGS:
             named = [
@@ -63,16 +66,22 @@ class Images:
                 for key, entry in entries.items()
                 for name in _of_kind(entry.names or [name_of(key)], reading)
             ]
+            stems = {name.stem for name, _ in named}
+            originals = ((without_upload_prefix(name), key) for name, key in named)
+            named += [(name, key) for name, key in originals if name.stem not in stems]
             self._tables[reading] = _Table(named, any_folder=match_by == "name")
         self._readings = [match_by] if match_by in _READINGS else list(_READINGS)
 
     @property
     def has_two_readings(self) -> bool:
-        """Whether one image's file has another's id for its name, as 1.jpg may have the id 0."""
+        """Whether a name could be either an id or a file's, as when 1.jpg has the id 0."""
         files, ids = (table.by_stem for table in self._tables.values())
-        return len(self._readings) > 1 and any(
-            files[stem] != ids[stem] for stem in files.keys() & ids.keys()
-        )
+        if len(self._readings) == 1:
+            return False
+        if any(files[stem] != ids[stem] for stem in files.keys() & ids.keys()):
+            return True
+        only = files.keys() - ids.keys(), ids.keys() - files.keys()
+        return all(any(stem.isdigit() for stem in stems) for stems in only)
 
     def find(self, name: Name) -> str | None:
         """Returns the key of the image of this name, or None."""
@@ -81,30 +90,92 @@ class Images:
 
     def find_all(self, names: Sequence[Name], where: object) -> list[str | None]:
         """Returns the key for each name in the file or folder `where`. All get the same reading."""
-        if all(name.suffix for name in names):
-            by_file = [self._tables["file"].find(name) for name in names]
-            if any(by_file):
-                return by_file
-        if self.has_two_readings:
-            return list(map(self._tables[self._reading_of(names, where)].find, names))
-        return [self.find(name) for name in names]
+        keys = self._keys(names, where)
+        self.check(names, keys, where)
+        return keys
+
+    def find_entries(self, given: Sequence[Entry], where: object, flag: str) -> list[str | None]:
+        """Returns the key for each image of a second file. All its names must lead to one image.
+
+        `flag` is the flag that chooses that file's field of images.
+        """
+        names = [entry.names[0] for entry in given]
+        keys = self._keys(names, where)
+        for index, entry in enumerate(given):
+            for name in entry.names[1:]:
+                found = self.find(name)
+                if found and not keys[index]:
+                    keys[index], names[index] = found, name
+                key = keys[index]
+                if found != key and (found or self._has_another_file(key, name)):
+                    raise UserError(
+                        f"{where}: its ids and its file names disagree. It has {entry.names[0]} "
+                        f"beside {name}, but in the captions {entry.names[0]} is "
+                        f"{self._entries[str(key)].file or key}. Choose one field with {flag}."
+                    )
+        self.check(names, keys, where)
+        pointing = [[clue for clue in entry.clues if self._keys_of(clue)] for entry in given]
+        for index, clue in clues.telling(given, pointing, sum(map(bool, keys))):
+            if keys[index] not in (others := self._keys_of(clue)):
+                raise clues.refusal(given[index], clue, min(others), "the captions")
+        return keys
+
+    def check(self, names: Sequence[Name], keys: Sequence[str | None], where: object) -> None:
+        """Refuses these names' keys if the captions' other fields would give them other keys."""
+        if self._match_by != "id":
+            clues.check(self._entries, names, keys, where)
 
     def settle(self, names: Iterable[Name], where: object) -> None:
         """Fixes the reading that `find` uses. `names` is consumed only if there is a choice."""
         if self.has_two_readings:
-            self._readings = [self._reading_of(list(names), where)]
+            self._readings = [self._reading_of(list(names), where, are_images=True)]
 
-    def _reading_of(self, names: Sequence[Name], where: object) -> str:
-        """Returns the reading that finds more of the names, or refuses if neither does."""
+    def _keys_of(self, clue: Clue) -> set[str]:
+        """Returns the images that a clue may mean."""
+        tables = [self._tables["file"]] if clue.is_file else self._tables.values()
+        names = clue.name, without_upload_prefix(clue.name)
+        return {k for t in tables for name in names for k in t.by_stem.get(unpadded(name.stem), ())}
+
+    def _has_another_file(self, key: str | None, name: Name) -> bool:
+        """Tells whether `name` is a file's, and the captions give the image `key` another file."""
+        file = self._entries[key].file if key else None
+        return bool(name.suffix and file and unpadded(file.stem) != unpadded(name.stem))
+
+    def _keys(self, names: Sequence[Name], where: object) -> list[str | None]:
+        if all(name.suffix for name in names):
+            by_file = [self._tables["file"].find(name) for name in names]
+            if any(by_file):
+                return by_file
+        table = self._tables[self._reading_of(names, where)] if self.has_two_readings else self
+        keys = list(map(table.find, names))
+        for name, key in zip(names, keys, strict=True):
+            if self._match_by == "id" or not self._has_another_file(key, name):
+                continue
+            file = self._entries[str(key)].file
+            # What was downloaded from an address is often named by its id.
+            if file and not file.above and not self._tables["file"].find(name):
+                raise UserError(
+                    f"{where} has {name}, but the captions' image with that id is the file {file}. "
+                    "If the files are named by id, give --match-by id."
+                )
+        return keys
+
+    def _reading_of(self, names: Sequence[Name], where: object, are_images: bool = False) -> str:
+        """Returns the reading that finds more of the names, or refuses if that proves nothing.
+
+        Ids overrule file names only if they find every name of a list or of results. Among images,
+        which need not all have captions, running numbers find more by chance.
+        """
         keys = {kind: list(map(table.find, names)) for kind, table in self._tables.items()}
         is_padded = any(re.fullmatch(r"0\d+", name.stem) for name in names)  # Ids are not padded.
         if keys["file"] == keys["id"] or (is_padded and all(keys["file"])):
             return "file"
-        found = {kind: {i for i, key in enumerate(own) if key} for kind, own in keys.items()}
-        for kind, other in (("file", "id"), ("id", "file")):
-            if found[kind] > found[other]:
-                log.info(f"{where}: its images are matched by {_READINGS[kind]}, which fit best.")
-                return kind
+        files, ids = ({i for i, key in enumerate(found) if key} for found in keys.values())
+        overrules = any(keys["file"][i] != keys["id"][i] for i in files)
+        if files > ids or (ids > files and (not overrules or (all(keys["id"]) and not are_images))):
+            kind = "file" if files > ids else "id"
+            log.info(f"{where}: its images are matched by {_READINGS[kind]}, which fit best.")
+            return kind
         name, by_file, by_id = next(
             row for row in zip(names, *keys.values(), strict=True) if row[1] != row[2]
         )
@@ -121,11 +192,19 @@ def _of_kind(names: Sequence[Name], reading: str) -> Sequence[Name]:
 
 
 def joined(features: Iterable[Features | Damaged], images: Images) -> Iterator[Features | Damaged]:
-    """Yields the features under their images' keys, and `Damaged` for those with no captions."""
+    """Yields the features under their images' keys, and `Damaged` for those with no captions.
+
+    After the last it may still refuse them all, so nothing is final until it has ended.
+    """
+    names, keys = [], []
     for item in features:
         if isinstance(item, Damaged):
             yield item
-        elif key := images.find(item.name):
+            continue
+        names.append(item.name)
+        keys.append(key := images.find(item.name))
+        if key:
             yield dataclasses.replace(item, key=key)
         else:
             yield Damaged(item.key, item.key, "", "features with no captions")
+    images.check(names, keys, "--features")
