@@ -261,10 +261,10 @@ class _Reader:
         concatenated = counts is not None and values.ndim == 2 and len(values) == counts.sum()
         has_all_rows = concatenated or len(values) == len(order)
         if not has_all_rows or (counts is not None and len(counts) != len(order)):
-            raise AmbiguousFeaturesError(
-                f"{file}: its {len(values):,} rows do not match the {len(order):,} images named. "
-                "--feature-order is for one file that stacks all the images."
-            )
+            problem = f"{file}: its rows do not match the {len(order):,} images named."
+            if self._hints.order is None:
+                raise UserError(f"{problem} Extract it again.")
+            raise AmbiguousFeaturesError(f"{problem} --feature-order is for one file of them all.")
         is_densecap = "feats" in h5 and ids is None and not self._hints.box_format
         starts = offsets(counts) if counts is not None and concatenated else None
 
