@@ -331,10 +331,9 @@ def _or_damaged(
 
 def _as_damaged(key: str, where: str, error: UserError) -> Damaged:
     """Returns the fault of one image or file, or raises it if it asks for a flag."""
-    problem = str(error).removeprefix(where).lstrip(": ")
-    if " --" in problem:
+    if isinstance(error, AmbiguousFeaturesError):
         raise error
-    return Damaged(name_of(key).stem, where, problem)
+    return Damaged(name_of(key).stem, where, str(error).removeprefix(where).lstrip(": "))
 
 
 def _kind(file: pathlib.Path) -> str | None:

@@ -1,6 +1,7 @@
 """Reads caption files in JSON and JSON Lines."""
 
 import collections
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -32,9 +33,9 @@ def record_row(where: str, record: Any) -> Row:
 
 def _json_line(where: str, line: str) -> Row:
     try:
-        return record_row(where, files.parse_json(line, "it", _unique_keys))
-    except UserError as error:
-        return Row(where, {}, str(error).partition(". Repair")[0])
+        return record_row(where, json.loads(line, object_pairs_hook=_unique_keys))
+    except (ValueError, RecursionError) as error:
+        return Row(where, {}, f"it is not valid JSON: {error}")
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

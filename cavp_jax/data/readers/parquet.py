@@ -7,15 +7,22 @@ from typing import Any
 from cavp_jax import files
 from cavp_jax.data.features import digest_of
 from cavp_jax.data.names import name_of
-from cavp_jax.errors import as_user_error
+from cavp_jax.errors import UserError, as_user_error
+
+
+class DamagedFileError(UserError):
+    """A Parquet file cannot be read."""
 
 
 def _records(path: files.PathLike) -> Iterator[dict[str, Any]]:
     from pyarrow import parquet  # TFDS brings it. It is slow to import.
 
-    with as_user_error(path, "Copy it again."), files.open_unpacked(path) as stream:
-        for batch in parquet.ParquetFile(stream).iter_batches(batch_size=64):
-            yield from batch.to_pylist()
+    try:
+        with as_user_error(path, "Copy it again."), files.open_unpacked(path) as stream:
+            for batch in parquet.ParquetFile(stream).iter_batches(batch_size=64):
+                yield from batch.to_pylist()
+    except UserError as error:
+        raise DamagedFileError(error) from error
 
 
 def _is_photo(value: Any) -> bool:
