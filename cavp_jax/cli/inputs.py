@@ -98,15 +98,15 @@ def caption_hints(options: argparse.Namespace, prefix: str = "") -> "Hints":
     from cavp_jax.data.readers.fields import Hints
 
     flags = vars(options)
-    own = prefix.replace("-", "_")
+    start = prefix.replace("-", "_")
     return Hints(
-        image_field=flags[f"{own}image_field"],
-        caption_fields=flags[f"{own}caption_field"],
-        split_field=flags.get(f"{own}split_field"),
-        encoding=flags[f"{own}encoding"],
-        separator=flags[f"{own}separator"],
+        image_field=flags[f"{start}image_field"],
+        caption_fields=flags[f"{start}caption_field"],
+        split_field=flags.get(f"{start}split_field"),
+        encoding=flags[f"{start}encoding"],
+        separator=flags[f"{start}separator"],
         paragraphs=flags.get("paragraphs", False),
-        order=flags[f"{own}caption_order"],
+        order=flags[f"{start}caption_order"],
         pair_lines="references" in flags,
         results=bool(prefix),
         flag=f"--{prefix}",

@@ -54,16 +54,17 @@ def read_rows(path: PathLike, hints: Hints, need_captions: bool) -> Iterator[tup
         if choice.captions and choice not in announced:
             announced.add(choice)
             used = zip(("images", "captions", "splits"), map(abbreviate, choice), strict=True)
-            log.info(f"{path}: {'; '.join(f'{kind} from {own}' for kind, own in used if own)}.")
+            sources = "; ".join(f"{kind} from {names}" for kind, names in used if names)
+            log.info(f"{path}: {sources}.")
         has_splits = has_splits or bool(choice.splits)
         for row in itertools.chain(first, rows):
             total += 1
-            own_choice = choice
+            row_choice = choice
             if any(fields.as_boolean(row.fields.get(field)) for field in _REJECTION_FIELDS):
                 rejected += 1
-                own_choice = choice._replace(captions=())
+                row_choice = choice._replace(captions=())
             try:
-                for entry in _entries(row, own_choice, part.split):
+                for entry in _entries(row, row_choice, part.split):
                     entry.clues = tuple(clues.clues_in(row, clue_fields, hints))
                     entry.unread_split = unread_split
                     if hints.results:
@@ -100,7 +101,7 @@ def _entries(row: Row, choice: Choice, default_split: str | None) -> list[Entry]
     if choice.captions and not texts:
         raise _BadRowError(f"it has no {choice.captions[0]}")
     items = (item for text in texts for item in _as_list(text))
-    captions = [_caption(own) for item in items for own in _texts_of(item)]
+    captions = [_caption(text) for item in items for text in _texts_of(item)]
     if len(choice.captions) > 1:  # An image need not fill every numbered column.
         captions = [caption for caption in captions if caption.raw.strip()]
     split = _split(row, choice) or default_split

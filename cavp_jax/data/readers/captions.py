@@ -66,7 +66,7 @@ def _named_in_order(
 def check_lines_pair(found: list[Entry], others: list[Entry], path: object, hints: Hints) -> None:
     """Refuses captions that name no images, unless `others` are as many lines without names."""
     keys = [[entry.key for entry in entries] for entries in (found, others)]
-    if keys[0] == keys[1] or not any(delimited.FIRST_LINE in own[:1] for own in keys):
+    if keys[0] == keys[1] or not any(delimited.FIRST_LINE in side[:1] for side in keys):
         return
     flag, count = hints.flag, len(found)
     if delimited.FIRST_LINE not in keys[0]:  # It is the other file that names no images.

@@ -55,9 +55,9 @@ def feature_locations(
 ) -> Iterator[tuple[Name, tuple[str, ...]]]:
     """Yields each image's name with the parts of the path that holds it, which may name a split."""
     found = [_feature_files(on_this_machine(path)) for path in paths]
-    stores = [file for _, own in found for file in own if _kind(file) != "numpy"]
-    for root, own in found:
-        arrays = (file.relative_to(root) for file in own if _kind(file) == "numpy")
+    stores = [file for _, inside in found for file in inside if _kind(file) != "numpy"]
+    for root, inside in found:
+        arrays = (file.relative_to(root) for file in inside if _kind(file) == "numpy")
         names = (Name.inside(root, file.with_suffix("").as_posix()) for file in arrays)
         yield from ((name, name.path) for name in names)
     # Other formats must be read to learn their images, which is worth it only for several splits.
@@ -272,16 +272,16 @@ class _Reader:
             count = None if counts is None else counts[i]
             rows = i if starts is None else slice(starts[i], starts[i + 1])
             regions = values[rows]
-            own_boxes = None if boxes is None else boxes[rows]
-            if regions.ndim == 1 and own_boxes is not None:  # nocaps flattens each image's arrays.
-                own_boxes = own_boxes.reshape(-1, 4)
-                regions = regions.reshape(len(own_boxes), -1)
+            row_boxes = None if boxes is None else boxes[rows]
+            if regions.ndim == 1 and row_boxes is not None:  # nocaps flattens each image's arrays.
+                row_boxes = row_boxes.reshape(-1, 4)
+                regions = regions.reshape(len(row_boxes), -1)
             elif values.ndim == 1 and count:
                 regions = regions.reshape(count, -1)
-            if own_boxes is not None:
-                own_boxes = _corners(own_boxes[:count]) if is_densecap else own_boxes[:count]
+            if row_boxes is not None:
+                row_boxes = _corners(row_boxes[:count]) if is_densecap else row_boxes[:count]
             size = [side[i] for side in _sides(h5)] or None
-            return self._image(key, where, regions[:count], own_boxes, size)
+            return self._image(key, where, regions[:count], row_boxes, size)
 
         for i, key in enumerate(order):
             yield _or_damaged(image, key, f"{file}, image {key}", i)

@@ -35,8 +35,8 @@ class _Table:
             # The user has given one of the folders that the captions tell apart, such as dogs/.
             name = name._replace(folders=name.above[-1:], above=name.above[:-1])
         fits = {
-            key: (name.stem == own.stem, name.folders == own.folders, name.suffix == own.suffix)
-            for own, key in self._index.closest(name, self._any_folder)
+            key: (name.stem == fit.stem, name.folders == fit.folders, name.suffix == fit.suffix)
+            for fit, key in self._index.closest(name, self._any_folder)
         }
         closest = max(fits.values(), default=None)
         best = [key for key, fit in fits.items() if fit == closest]
