@@ -94,7 +94,7 @@ def write_legacy(path, arrays):
 def checkpoint(tmp_path):
     """An att2all2 of odd widths, with boxes, BatchNorm and four words; `options` overrides."""
 
-    def write(**options):
+    def write(words=("a", "café", "dog", "UNK"), **options):
         hidden, embedding, attention, width, random = 6, 5, 3, 64 + 5, np.random.RandomState(0)
         layers = {
             **{
@@ -124,7 +124,7 @@ def checkpoint(tmp_path):
         }
         defaults |= {"att_hid_size": attention, "att_feat_size": width, "drop_prob_lm": 0.5}
         defaults |= {"use_bn": 1, "use_box": 1, "max_length": 6}
-        vocab = {"1": "a", "2": "café", "3": "dog", "4": "UNK"}
+        vocab = {str(number): word for number, word in enumerate(words, 1)}
         infos = {
             "opt": defaults | options,
             "vocab": vocab,
@@ -135,6 +135,22 @@ def checkpoint(tmp_path):
         return tmp_path
 
     return write
+
+
+@pytest.mark.parametrize("words", [("a", "café", "dog", "cat"), ("a", "UNK", "dog", "cat")])
+def test_a_vocabulary_need_not_end_with_unk(words, checkpoint, command, tmp_path):
+    """The weights are the same each time, so the captions differ only in what the words are."""
+    usual = "a", "café", "dog", "UNK"
+    image = checked("", "", np.ones((3, 64), "f4"), np.ones((3, 4), "f4"))
+    found = {}
+    for name, vocabulary in (("usual", usual), ("other", words)):
+        command("import", checkpoint(vocabulary, max_length=2), "--out", tmp_path / name)
+        captioner = Captioner.load(tmp_path / name, beam=20, unknown="allow")
+        _, found[name] = next(captioner.stream([image], 20))
+    renamed = dict(zip(usual, words, strict=True))
+    assert any("UNK" in text for text, _ in found["usual"])
+    for (text, score), other in zip(found["usual"], found["other"], strict=True):
+        assert other == (" ".join(map(renamed.get, text.split())), pytest.approx(score, abs=1e-3))
 
 
 def test_other_widths_import_and_train_further(checkpoint, command, scenes, tmp_path):

@@ -1,5 +1,6 @@
 """Importing a checkpoint of the CAVP authors' code, or of ImageCaptioning.pytorch."""
 
+import functools
 import pathlib
 from collections.abc import Mapping
 from typing import Any
@@ -19,6 +20,7 @@ from cavp_jax.runs.run import Run
 from cavp_jax.settings import Settings
 
 _BOX_WIDTH = 5  # The peers count a box and its area among the features.
+_UNKNOWN_MARGIN = 10  # By which the logit of an added UNK stays below the mean of the others.
 _RECIPES = {
     "cavp": recipes.RELEASED,
     "updown": recipes.CAAG_UPDOWN,
@@ -48,7 +50,7 @@ def import_checkpoint(source: files.PathLike, out: files.PathLike) -> None:
     state = StateDict(read_state_dict(weights))
     try:
         options = dict(infos["opt"])
-        vocabulary = _vocabulary(infos["vocab"], path)
+        words = _words(infos["vocab"], path)
         config = _config(options, state, path)
         width = options["att_feat_size"] - (_BOX_WIDTH if config.model.boxes else 0)
     except (KeyError, TypeError, ValueError) as error:
@@ -64,7 +66,10 @@ def import_checkpoint(source: files.PathLike, out: files.PathLike) -> None:
     if unused := state.unused():
         raise UserError(f"{weights} has layers that we do not support: {abbreviate(unused)}.")
     settings = Settings.of(config)
-    expected = variable_shapes(build_model(settings.model, settings.caag, len(vocabulary)), width)
+    expected, larger = (
+        variable_shapes(build_model(settings.model, settings.caag, size), width)
+        for size in (len(words), len(words) + 1)
+    )
     for (name, wanted), found in zip(
         jax.tree.leaves_with_path(expected), jax.tree.leaves(variables), strict=True
     ):
@@ -74,6 +79,9 @@ def import_checkpoint(source: files.PathLike, out: files.PathLike) -> None:
                 f"{found.shape}, and {path.name} calls for finite numbers shaped {wanted.shape}. "
                 "Use a matching pair of files."
             )
+    vocabulary = Vocabulary.of(words)
+    reorder = functools.partial(_reordered, words, vocabulary)
+    variables = jax.tree.map(reorder, variables, larger)
     with files.new_folder(out) as folder:
         features = {"width": width, "dtype": "float32", "source": None}
         best = Run.create(folder, config, vocabulary, features=features, data=None).best["xe"]
@@ -99,12 +107,31 @@ def _locate(source: pathlib.Path) -> tuple[pathlib.Path, pathlib.Path]:
     return weights, matching[0]
 
 
-def _vocabulary(vocab: Mapping[Any, str], path: pathlib.Path) -> Vocabulary:
+def _words(vocab: Mapping[Any, str], path: pathlib.Path) -> list[str]:
+    """Returns the checkpoint's words in its own order, after the end token."""
     numbered = {int(number): word for number, word in dict(vocab).items()}
-    words = [numbered[number] for number in range(1, len(numbered) + 1)]
-    if words[-1:] != [UNKNOWN] or len({END, *words}) <= len(words) or {*map(type, words)} != {str}:
-        raise UserError(f"{path}: we support vocabularies of distinct words that end with UNK.")
-    return Vocabulary.of(words)
+    words = [END, *(numbered[number] for number in range(1, len(numbered) + 1))]
+    if {*map(type, words)} != {str} or len(set(words)) < max(len(words), 2):
+        raise UserError(f"{path}: we support only vocabularies of distinct words.")
+    return words
+
+
+def _reordered(
+    words: list[str], vocabulary: Vocabulary, array: np.ndarray, larger: jax.ShapeDtypeStruct
+) -> np.ndarray:
+    """Returns an array with its words in our order, in which UNK is last.
+
+    A checkpoint has no UNK if no word was rare. It then gets one that it never writes. `larger` is
+    the array's shape for one word more, which shows the axis that runs over the words.
+    """
+    for axis in np.flatnonzero(np.not_equal(array.shape, larger.shape)):
+        if UNKNOWN in words:
+            place = {word: index for index, word in enumerate(words)}
+            return array.take([place[word] for word in vocabulary.words], axis)
+        is_bias = array.ndim == 1
+        added = array.mean(axis, keepdims=True) - _UNKNOWN_MARGIN * is_bias
+        return np.concatenate([array, added], axis, dtype=array.dtype)
+    return array
 
 
 def _config(options: dict[str, Any], state: StateDict, path: pathlib.Path) -> ConfigDict:
