@@ -1,6 +1,9 @@
 """Metrics, as JSON Lines and as TensorBoard events."""
 
+import contextlib
+import functools
 import json
+import logging
 import os
 import tempfile
 import time
@@ -10,13 +13,33 @@ from etils import epath
 
 from cavp_jax import files
 from cavp_jax.data.features import digest_of
+from cavp_jax.errors import abbreviate
 
 
 def read_metrics(run: epath.Path) -> list[dict[str, Any]]:
-    """Returns the rows of metrics.jsonl, without a last line that a kill has cut short."""
+    """Returns the rows of metrics.jsonl. A damaged line is left out, with a warning."""
+    rows = list(map(_row, _lines(run)))
+    if damaged := [number for number, row in enumerate(rows, 1) if row is None]:
+        _warn_once(f"{run / 'metrics.jsonl'} is damaged. Left out line {abbreviate(damaged)}.")
+    return list(filter(None, rows))
+
+
+_warn_once = functools.cache(logging.getLogger(__name__).warning)  # A command reads it many times.
+
+
+def _lines(run: epath.Path) -> list[bytes]:
+    """Returns the lines of metrics.jsonl, without a last one that a kill has cut short."""
     path = run / "metrics.jsonl"
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in lines]
+    return path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+
+
+def _row(line: bytes) -> dict[str, Any] | None:
+    with contextlib.suppress(ValueError, RecursionError):
+        match json.loads(line):
+            case {"phase": str(), "step": int(), **values} as row:
+                if all(isinstance(value, int | float) for value in values.values()):
+                    return row
+    return None
 
 
 class MetricsLog:
@@ -24,10 +47,10 @@ class MetricsLog:
 
     def __init__(self, run: epath.Path, keep: int) -> None:
         self._path = run / "metrics.jsonl"
-        rows = read_metrics(run)[:keep]
-        self._text = "".join(json.dumps(row) + "\n" for row in rows)
+        lines = _lines(run)[:keep]  # A damaged line stays, as checkpoints count it.
+        self._text = "".join(line.decode(errors="replace") + "\n" for line in lines)
         files.write_bytes(self._path, self._text.encode())
-        self._events = _Events(run / "tensorboard", rows)
+        self._events = _Events(run / "tensorboard", list(filter(None, map(_row, lines))))
 
     def write(self, row: dict[str, Any]) -> None:
         line = json.dumps(row) + "\n"
