@@ -20,6 +20,11 @@ from cavp_jax.files import PathLike, existing, on_this_machine, visible_files
 Photo = PathLike | bytes | BinaryIO | Image.Image | np.ndarray
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF")
+# These are tried too, so that a picture that we cannot read is named like a broken one.
+_OTHER_PICTURES = tuple(
+    ".jpe .jif .mpo .apng .hif .dib .jxl .jp2 .j2k .svg .psd .xcf .eps .ico .tga .exr .hdr .dcm "
+    ".pbm .pgm .ppm .pnm .raw .dng .cr2 .cr3 .crw .nef .nrw .arw .orf .rw2 .raf .pef .srw".split()
+)
 _HEIF_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 _DEPTHS = (8, 12, 16, 24, 31, 32)  # The bits that sensors and programs really fill.
 _UNSIGNED = 1  # The default of a TIFF file's SampleFormat.
@@ -48,7 +53,7 @@ def _inside(path: pathlib.Path) -> Iterator[tuple[pathlib.Path, Name]]:
                 if file == path or not is_damaged:
                     raise
                 logging.getLogger(__name__).warning(f"Skipped a file: {error}")
-        elif file.name.lower().endswith(IMAGE_SUFFIXES) or file == path:
+        elif file.name.lower().endswith(IMAGE_SUFFIXES + _OTHER_PICTURES) or file == path:
             yield file, Name.inside(root, file.relative_to(root).as_posix())
 
 
