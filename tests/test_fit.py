@@ -77,9 +77,13 @@ def test_a_file_has_the_fit_and_printed_captions_get_a_warning(toy_tower, tmp_pa
     command(*words, "--fit-weight=1", "--least-fit=2", "--out", tmp_path / "a.csv")
     (row,) = csv.DictReader((tmp_path / "a.csv").read_text("utf-8-sig").splitlines())
     assert row["doubtful"] == "True"
+    assert "marks 1 of them as doubtful: scan" in command.stderr
     assert -1 <= float(row["fit"]) <= 1
-    assert command(*words, "--fit-weight=1", "--least-fit=2") == f"scan\t{row['caption']}\n"
+    assert (
+        command(*words, "--fit-weight=1", "--least-fit=2") == f"scan\t{row['caption']}\tdoubtful\n"
+    )
     assert "scan: its caption is doubtful" in command.stderr
+    assert json.loads(command(*words, "--least-fit=2", "--json"))[0]["doubtful"]
     command(*words, "--out", tmp_path / "b.jsonl")
     assert "fit" not in json.loads((tmp_path / "b.jsonl").read_text())
 
@@ -151,6 +155,11 @@ def test_rewards_and_metrics_see_each_captions_own_image(toy_tower, scenes, tmp_
     assert list(Run(tmp_path / "watched").manifest["plugins"]) == ["test_fit.first_value"]
     evaluate = "evaluate", tmp_path / "watched", "--json", "--metrics", *metrics
     assert json.loads(command(*evaluate)) == pytest.approx(scores)
+    command(*evaluate, "--least-fit=0.5", "--out", tmp_path / "marked.json")
+    marked = json.loads((tmp_path / "marked.json").read_text())
+    test = dataset.split("test")
+    for row, regions in zip(marked, test.features(np.arange(len(test))), strict=True):
+        assert row.get("doubtful", False) == (toy_fit(row["caption"], regions[0]) < 0.5)
     unranked = json.loads(command(*evaluate, "--fit-weight=0", "--out", tmp_path / "plain.json"))
     assert unranked["SigLIP_cosine"] < scores["SigLIP_cosine"]
     compare = "compare", tmp_path / "watched", tmp_path / "plain.json", "--metrics", "SigLIP"

@@ -3,6 +3,7 @@
 Each folder in stored/ is a run with its prepared data inside, as that format's release wrote it.
 Its expected.json has the test captions and their log-probabilities, by phase.
 `imported` is what format 3's `import` made of references/peers/updown.
+`plugins` has a run of format 4 with plug-ins, its data and their code; test_identity.py opens it.
 Never write one again: add a folder for each new format.
 """
 

@@ -16,6 +16,7 @@ from PIL import Image
 from cavp_jax import UserError, files, load_config, plugins, train_and_evaluate
 from cavp_jax.config import make_config
 from cavp_jax.data.dataset import Dataset
+from cavp_jax.data.migrations import upgrade_digest
 from cavp_jax.data.readers.feature_files import read_features
 from cavp_jax.runs import locate, seen
 from cavp_jax.runs.export import export
@@ -198,16 +199,19 @@ def test_a_scripts_plug_in_is_digested_with_what_it_uses(monkeypatch, tmp_path):
     assert digest("3") == first
     assert len({first, *map(digest, "2456")}) == 5
     (tmp_path / "script_parts.py").write_text("def shift(x): return -x\n")
+    assert digest() == first  # This process still runs the code that it loaded.
+    del sys.modules["script_parts"]
     assert digest() != first
 
 
 def test_a_digest_is_the_same_in_every_python():
-    """Python 3.11 and 3.13 both gave this one."""
+    """Python 3.11 and 3.13 both gave these, the first of them with release 0.2.0."""
     pathlib.Path("quoting.py").write_text(
         "def f(x, w=0):\n    return f\"{x['a']!r:>{w}} {w=} é\\n\" 'b' f'{w:.2f}'\nclass C: pass\n",
         encoding="utf-8",
     )
-    assert plugins.source_digest("quoting.f") == "08f544dc31b419e8"
+    assert upgrade_digest("quoting.f", "08f544dc31b419e8") == plugins.source_digest("quoting.f")
+    assert plugins.source_digest("quoting.f") == "b432576cbef66eb487c3"
 
 
 @pytest.mark.parametrize("cause", ["init_from", "references", "captions"])

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from cavp_jax.cli import common, inputs
-from cavp_jax.errors import UserError
+from cavp_jax.errors import UserError, abbreviate
 
 if TYPE_CHECKING:
     from cavp_jax.data.features import Features
@@ -54,13 +54,17 @@ def _print(captioner: "Captioner", options: argparse.Namespace) -> None:
     as_sentences = not options.runs if options.sentences is None else options.sentences
     images = inputs.readable(options, captioner)
     results = []
-    for key, captions in captioner.stream(images, options.n_best, options.seed, as_sentences):
-        for text, score in captions:
+    for image, captions in captioner.scored(images, options.n_best, options.seed):
+        captioner.warn_if_doubtful(image.key, captions[0][0].fit)
+        for found, score in captions:
+            text = found.sentence if as_sentences else found.caption
             extra = {"score": score} if options.n_best > 1 else {}
             if options.json:
-                results.append({"image_id": image_id(key), "caption": text} | extra)
+                results.append({"image_id": image_id(image.key), "caption": text} | extra)
+                results[-1] |= _fit_columns(found)
             else:
-                print(key, text, *(f"{value:.3f}" for value in extra.values()), sep="\t")
+                cells = [f"{value:.3f}" for value in extra.values()] + ["doubtful"] * found.doubtful
+                print(image.key, text, *cells, sep="\t")
     if options.json:
         common.print_json(results)
 
@@ -81,16 +85,23 @@ def _write(file: "CaptionFile", captioner: "Captioner", options: argparse.Namesp
             file.add(image.where, digests[image.where], rows)
     finally:
         file.discard_if_empty()
+    doubtful = [rows[0]["image_id"] for rows in file.rows(digests) if rows[0].get("doubtful")]
+    if options.json:
+        common.print_json([row for rows in file.rows(digests) for row in rows])
     file.finish(digests)
     log.info(f"{options.out} has the captions of {len(file.offsets):,} images")
+    if doubtful:
+        log.warning(f"It marks {len(doubtful):,} of them as doubtful: {abbreviate(doubtful)}.")
 
 
 def _columns(found: "Description") -> dict[str, Any]:
-    """Returns a row of the file. It has the fit and the mark only if the model computes them."""
-    row = vars(found) | {"log_probability": round(found.log_probability, 4)}
-    if found.fit is None:
-        return {name: value for name, value in row.items() if name not in ("fit", "doubtful")}
-    return row | {"fit": round(found.fit, 4)}
+    """Returns a row of the file, but for the image's id."""
+    texts = {"path": found.path, "sentence": found.sentence, "caption": found.caption}
+    return texts | {"log_probability": round(found.log_probability, 4)} | _fit_columns(found)
+
+
+def _fit_columns(found: "Description") -> dict[str, Any]:
+    return {} if found.fit is None else {"fit": round(found.fit, 4), "doubtful": found.doubtful}
 
 
 def _due(
@@ -143,6 +154,8 @@ def _request(captioner: "Captioner", options: argparse.Namespace) -> dict[str, A
         "--seed": options.seed,
         "--least-fit": captioner.settings.decode.least_fit,
     }
+    if options.objects:
+        request["--objects"] = options.objects
     for name, value in captioner.settings.result_fields().items():
         if name.startswith(("data.", "model.", "caag.", "decode.")):
             request[name] = value

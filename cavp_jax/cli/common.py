@@ -26,8 +26,8 @@ _DECODE_FLAGS = {
     "min_words": "never end a sentence before it has this many words",
     "block_trigrams": "never repeat three words in a row",
     "block_bad_endings": 'never end on a word such as "with" or "a"',
-    "fit_weight": "rank the beam's captions by their score + this × SigLIP's cosine",
-    "least_fit": "mark a caption as doubtful if its cosine is below this",
+    "fit_weight": "rank the beam's captions by their score + this × their fit",
+    "least_fit": "mark a caption as doubtful if its fit is below this",
 }
 
 
@@ -64,7 +64,13 @@ def load_captioner(options: argparse.Namespace) -> "Captioner":
     }
     if decode.keys() & {"temperature", "top_k", "top_p"} and not decode.setdefault("sample", True):
         raise UserError("--temperature, --top-k and --top-p are for sampling. Drop --no-sample.")
-    return Captioner.load(*options.runs, weights=options.weights, **decode)
+    captioner = Captioner.load(*options.runs, weights=options.weights, **decode)
+    used = captioner.settings.decode
+    if used.sample and (decode.get("beam", 1) > 1 or decode.get("groups", 1) > 1):
+        raise UserError("--beam and --groups are for beam search. Drop them, or do not sample.")
+    if decode.get("diversity") and used.groups == 1:
+        raise UserError("--diversity is the penalty between groups. Give --groups too.")
+    return captioner
 
 
 def add_origin(parser: argparse.ArgumentParser) -> None:
@@ -84,7 +90,7 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 
 def add_metrics(parser: argparse.ArgumentParser, default: Sequence[str] = USUAL_METRICS) -> None:
-    meaning = f"of {' '.join(USUAL_METRICS)}, SigLIP, and dotted names of your own"
+    meaning = f"of {' '.join(USUAL_METRICS)}, fit, and dotted names of your own"
     parser.add_argument(
         "--metrics",
         nargs="+",

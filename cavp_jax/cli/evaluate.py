@@ -2,9 +2,12 @@
 
 import argparse
 import json
+import logging
 
-from cavp_jax.cli import common
-from cavp_jax.errors import UserError
+from cavp_jax.cli import common, score
+from cavp_jax.errors import UserError, abbreviate
+
+log = logging.getLogger(__name__)
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,20 +16,24 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--split", default="test", choices=("train", "val", "test"))
     parser.add_argument("--out", metavar="FILE", help="also save the captions as COCO results")
     common.add_metrics(parser)
+    score.add_tokenizer(parser)
     common.add_json(parser)
 
 
 def run(options: argparse.Namespace) -> None:
     from cavp_jax import files
     from cavp_jax.inference import evaluate
-    from cavp_jax.metrics.official import check_metrics, decoding_note, warn_missing
+    from cavp_jax.metrics import official
     from cavp_jax.runs import seen
     from cavp_jax.runtime import devices
 
-    check_metrics(options.metrics)
     captioner = common.load_captioner(options)
     settings = captioner.settings
+    tokenizer = options.tokenizer or settings.evaluation.tokenizer
+    official.check_metrics(options.metrics, tokenizer)
     dataset = captioner.run.dataset(options.data)
+    if not options.data:
+        log.info(f"Scoring on {dataset.folder}")
     for member in captioner.runs:
         member.dataset(dataset.folder)  # This refuses features of another kind.
     split = dataset.split(options.split, max_regions=settings.data.max_regions)
@@ -39,11 +46,16 @@ def run(options: argparse.Namespace) -> None:
     program = evaluate.SplitDecoder.of(captioner.model, captioner.decoder(), settings)
     decoded = program(devices.replicate(captioner.variables), split, captioner.ranker)
     captions = evaluate.spell(decoded, split, captioner.run.vocabulary, images)
+    doubtful = evaluate.doubtful(decoded, split, images, settings.decode.least_fit)
+    if doubtful:
+        log.warning(f"{len(doubtful):,} captions are doubtful: {abbreviate(doubtful)}.")
     if options.out:
-        files.write_output(options.out, f"{json.dumps(evaluate.results_list(captions))}\n".encode())
-    scores = evaluate.score_split(captions, split, options.metrics)
+        results = evaluate.results_list(captions, doubtful)
+        files.write_output(options.out, f"{json.dumps(results)}\n".encode())
+    scores = evaluate.score_split(captions, split, options.metrics, tokenizer=tokenizer)
     if not scores.per_image:
         raise UserError(f"Nothing could be scored: {next(iter(scores.missing.values()))}.")
-    warn_missing(scores.missing)
-    note = decoding_note(captioner.config.decode, scores.units)
+    note = official.decoding_note(captioner.config.decode, scores.units)
     common.print_one_row(options.split, scores.overall, note, options.json)
+    are_named = options.metrics is not common.USUAL_METRICS
+    (official.refuse_missing if are_named else official.warn_missing)(scores.missing)

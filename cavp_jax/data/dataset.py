@@ -1,10 +1,11 @@
 """Opening prepared data."""
 
+import contextlib
 import functools
 import io
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,21 +13,39 @@ from etils import epath
 from jaxtyping import Float
 
 from cavp_jax import files
+from cavp_jax.data import migrations
 from cavp_jax.data.corpus import Corpus, Frequencies, Indices
+from cavp_jax.data.features import digest_of
 from cavp_jax.data.names import name_of
+from cavp_jax.data.objects import are_objects
 from cavp_jax.data.records import RecordReader, RegionArrays, record_file
 from cavp_jax.data.text import Units
 from cavp_jax.errors import UserError, as_user_error
 
 FORMAT = 2
+_READ_AT_ONCE = 256  # Images.
 
 
 class Identity(NamedTuple):
     """What tells an image from others, in any dataset."""
 
     key: str
-    digest: str | None  # Of its pixels, or else of its features. Older data has none.
+    digest: str | None  # Of its pixels, or else of its stored features. Older data has none.
     coco_id: int | None  # If its photograph, its features or its captions give a COCO file name.
+    other_digests: Sequence[str] = ()  # Those that it has in data that was prepared in another way.
+
+
+def stored_digest(values: Float[np.ndarray, "regions width"]) -> str:
+    """Returns a digest of an image's features that is the same in float16 as in any wider type."""
+    with np.errstate(over="ignore"):
+        rounded = values.astype(np.float16).astype(np.float32)
+    is_in_range = np.finfo(np.float16).smallest_normal <= np.abs(rounded).max() < np.inf
+    return digest_of((rounded if is_in_range else values.astype(np.float32)).tobytes())
+
+
+def named_digest(key: str, stored: str) -> str:
+    """Returns a digest of an image's name and features, for features that two images may share."""
+    return digest_of(ascii((key, stored)).encode())
 
 
 class Dataset:
@@ -35,9 +54,12 @@ class Dataset:
     def __init__(self, folder: files.PathLike) -> None:
         self.folder = epath.Path(folder)
         remedy = "Give a folder that `cavp-jax prepare` wrote."
-        self.manifest = files.read_manifest(folder, "dataset.json", FORMAT, remedy)
+        stored = files.read_manifest(folder, "dataset.json", FORMAT, remedy)
+        with as_user_error(self.folder / "dataset.json", "Prepare the data again."):
+            self.manifest = migrations.upgrade_dataset(stored)
         self.features: dict[str, Any] = self.manifest["features"]
-        self.units: Units = self.manifest.get("units", "words")  # Format 1 has only words.
+        self.units: Units = self.manifest["units"]
+        self._computed: dict[str, dict[str, list[str]]] = {}  # Digests, by split.
 
     @functools.cached_property
     def lexicon(self) -> list[tuple[str, int, int]]:
@@ -57,13 +79,33 @@ class Dataset:
         """Returns the raw captions by image key, in the order of the images."""
         return files.read_json(self.folder / f"{split}.json")
 
-    def identities(self, split: str) -> list[Identity]:
-        """Returns the identity of each of the split's images, in their order."""
+    def identities(self, split: str, from_features: bool = True) -> list[Identity]:
+        """Returns the identity of each of the split's images, in their order.
+
+        With `from_features`, the digests that the folder lacks are computed, which reads the split.
+        """
         digests = self._by_key("digests.json")
+        others = self._by_key("other_digests.json")
+        if from_features and not others and not are_objects(self.features):
+            with contextlib.suppress(UserError):  # The features may have been deleted.
+                others = self._other_digests(split)
         coco_ids = {key: name_of(photo).coco_id for key, photo in self.photos().items()}
         coco_ids |= self._by_key("coco_ids.json")
-        keys = self.references(split)
-        return [Identity(key, digests.get(key), coco_ids.get(key)) for key in keys]
+        return [
+            Identity(key, digests.get(key), coco_ids.get(key), others.get(key, ()))
+            for key in self.references(split)
+        ]
+
+    def _other_digests(self, name: str) -> dict[str, list[str]]:
+        if name not in self._computed:
+            split = self.split(name)
+            stored = map(stored_digest, split.features(np.arange(len(split))))
+            from_files = not self.photos()
+            self._computed[name] = {
+                key: [named_digest(key, digest)] + [digest] * from_files
+                for key, digest in zip(split.references, stored, strict=False)
+            }
+        return self._computed[name]
 
     def arrays(self, name: str) -> dict[str, np.ndarray]:
         """Reads one of the folder's .npz files, which is named without that suffix."""
@@ -140,6 +182,12 @@ class Split:
         """The raw captions by image key, in the order of the images."""
         parts = map(self.dataset.references, self.names)
         return {key: captions for part in parts for key, captions in part.items()}
+
+    def features(self, images: Indices) -> Iterator[Float[np.ndarray, "regions width"]]:
+        """Yields these images' features, without padding."""
+        for first in range(0, len(images), _READ_AT_ONCE):
+            batch = self.read(images[first : first + _READ_AT_ONCE])
+            yield from (rows[mask] for rows, mask in zip(batch.features, batch.mask, strict=True))
 
     def read(self, images: Indices) -> RegionArrays:
         """Reads these images' regions. Index −1 gives an image with none, which is padding."""

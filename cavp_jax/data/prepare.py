@@ -14,8 +14,9 @@ import numpy as np
 from jaxtyping import Float
 
 from cavp_jax import files
-from cavp_jax.data.dataset import FORMAT
+from cavp_jax.data.dataset import FORMAT, named_digest, stored_digest
 from cavp_jax.data.features import Damaged, Features
+from cavp_jax.data.objects import are_objects
 from cavp_jax.data.readers.entries import Entry
 from cavp_jax.data.readers.fields import SPLITS
 from cavp_jax.data.records import RecordWriter
@@ -67,12 +68,14 @@ def prepare(
         first = next(pairs)
         survey = _Survey(first[1], dtype, skipped)
         writer = RecordWriter(folder, survey.width, dtype)
-        for entry, item in itertools.chain([first], pairs):
-            survey.add(entry, item)
+        for entry, item, digest in itertools.chain([first], pairs):
+            survey.add(entry, item, digest)
             if not reread:
                 writer.write(entry, item)
         splits = {split: members for split, members in survey.splits.items() if members}
         files.write_json(folder / "digests.json", survey.digests)
+        if not are_objects({"source": source}):  # Any two images may have the same objects.
+            files.write_json(folder / "other_digests.json", survey.other_digests)
         files.write_json(folder / "coco_ids.json", survey.coco_ids)
         fingerprint = hashlib.sha256(survey.all_values.digest())
         for split, members in splits.items():
@@ -114,7 +117,8 @@ def prepare(
 def log_warnings(manifest: Mapping[str, Any]) -> None:
     """Logs what was left out of a dataset, and the identical images that its splits part."""
     for reason, names in manifest["skipped"].items():
-        log.warning(f"Skipped {len(names):,} {reason}: {abbreviate(names, 3)}")
+        more = ". dataset.json names them all." if len(names) > 3 else ""
+        log.warning(f"Skipped {len(names):,} {reason}: {abbreviate(names, 3)}{more}")
     if copies := manifest["copies_across_splits"]:
         log.warning(
             f"The splits that you gave part {len(copies):,} groups of identical images: "
@@ -153,8 +157,8 @@ def _usable(entries: Mapping[str, Entry], skipped: Skipped) -> dict[str, Entry]:
 
 def _matched(
     entries: Mapping[str, Entry], features: Iterable[Features | Damaged], skipped: Skipped
-) -> Iterator[tuple[Entry, Features]]:
-    """Yields each usable image with its features, in the order of the feature files."""
+) -> Iterator[tuple[Entry, Features, str]]:
+    """Yields each usable image with its features and its digest, in the feature files' order."""
     usable = _usable(entries, skipped)
     seen: dict[str, tuple[str, str]] = {}  # Where each image was found, and its digest.
     for item in features:
@@ -162,7 +166,7 @@ def _matched(
             skipped[item.kind].append(": ".join(filter(None, (item.where, item.problem))))
             continue
         key = item.key
-        digest = item.digest
+        digest = item.photo_digest or stored_digest(item.values)
         if key in seen and seen[key][1] != digest:
             raise UserError(
                 f"{item.where}: image {key} has other features in {seen[key][0]}. Remove one, or "
@@ -177,7 +181,7 @@ def _matched(
                 entry.split = automatic_split(digest)
             elif entry.split == TRAIN_OR_VAL:
                 entry.split = "val" if automatic_split(digest) == "val" else "train"
-            yield entry, item
+            yield entry, item, digest
     if missing := [key for key in usable if key not in seen]:
         skipped["images with no features"] = missing
     if not seen:
@@ -200,6 +204,7 @@ class _Survey:
         self.width = first.values.shape[1]
         self.splits: dict[str, list[Entry]] = {split: [] for split in SPLITS}
         self.digests: dict[str, str] = {}
+        self.other_digests: dict[str, list[str]] = {}
         self.coco_ids: dict[str, int] = {}
         self.all_values = hashlib.sha256()  # Of the features and the boxes.
         self._max_regions = 0
@@ -208,7 +213,7 @@ class _Survey:
         self._sum = np.zeros(self.width)
         self._sum_of_squares = np.zeros(self.width)
 
-    def add(self, entry: Entry, item: Features) -> None:
+    def add(self, entry: Entry, item: Features, digest: str) -> None:
         if item.values.shape[1] != self.width:
             raise UserError(
                 f"{item.where} is {item.values.shape[1]} wide, but {self._first.where} is "
@@ -230,7 +235,11 @@ class _Survey:
             if item.boxes is not None:
                 self._skipped["boxes in pixels of an image of unknown size"].append(entry.key)
         self.splits[str(entry.split)].append(entry)
-        self.digests[entry.key] = item.digest
+        self.digests[entry.key] = digest
+        stored = stored_digest(values) if item.photo_digest else digest
+        # Some runs know a feature file's image only by its values before they were rounded.
+        others = {named_digest(entry.key, stored), item.digest} - {digest}
+        self.other_digests[entry.key] = sorted(others)
         for name in (*entry.names, item.name):
             if name.coco_id is not None:
                 self.coco_ids[entry.key] = name.coco_id

@@ -6,6 +6,7 @@ each later line has one image's place, the digest of its content, and its rows.
 
 import codecs
 import csv
+import itertools
 import json
 import os
 import pathlib
@@ -92,7 +93,9 @@ class CaptionFile:
         files.refuse_overwrite(self.path)
         with files.replacing(os.path.realpath(self.path)) as binary:
             stream = codecs.getwriter("utf-8")(binary, "backslashreplace")
-            _WRITERS[self.path.suffix.lower()](self._rows(places), stream)
+            _WRITERS[self.path.suffix.lower()](
+                itertools.chain.from_iterable(self.rows(places)), stream
+            )
         self._journal.unlink()
 
     def discard_if_empty(self) -> None:
@@ -100,9 +103,10 @@ class CaptionFile:
         if not self.earlier and not self.offsets:
             self._journal.unlink()
 
-    def _rows(self, places: Iterable[str]) -> Iterator[Row]:
+    def rows(self, places: Iterable[str]) -> Iterator[list[Row]]:
+        """Yields the rows of each of these images, best first."""
         with self._journal.open("rb") as journal:
             for place in places:
                 if place in self.offsets:  # A broken image has no rows.
                     journal.seek(self.offsets[place])
-                    yield from json.loads(journal.readline())[2]
+                    yield json.loads(journal.readline())[2]

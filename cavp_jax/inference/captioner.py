@@ -69,7 +69,7 @@ class Description:
     sentence: str  # As a person would write it.
     caption: str  # The lower-case words that are scored.
     log_probability: float
-    fit: float | None = None  # SigLIP's cosine with the photograph, if `decode.fit_weight` is set.
+    fit: float | None = None  # How well SigLIP finds that it fits, if the captioner asks SigLIP.
     doubtful: bool = False  # The fit is below `decode.least_fit`, so the caption is likely wrong.
 
 
@@ -96,7 +96,9 @@ class Captioner:
         self.model = Ensemble(models[0].classes, tuple(models)) if len(runs) > 1 else models[0]
         self.variables = Ensemble.join(variables) if len(runs) > 1 else variables[0]
         self.precision = devices.precision(self.settings.runtime.precision)
-        self.ranker = Ranker.of(self.run, self.settings.decode)
+        self.ranker = Ranker.of(self.run, self.settings.decode, bool(decode.get("least_fit")))
+        for name in {*self.run.settings.decode.constraints} & {*self.settings.decode.constraints}:
+            self.run.warn_if_edited(name)
 
     @classmethod
     def load(
@@ -174,6 +176,11 @@ class Captioner:
     def extractor(self) -> Extractor:
         """The backbone that made the run's features."""
         specs = [FeatureSpec.stored(run.features.get("source"), run.folder) for run in self.runs]
+        if specs[0].is_edited:
+            log.warning(
+                f"The code of {specs[0].backbone} has changed since it made the features of "
+                f"{self.run.name}. If its features have too, the captions will be wrong."
+            )
         return make_extractor(specs[0])
 
     def extract(self, photos: Mapping[str, pathlib.Path]) -> Iterator[Features | Damaged]:
@@ -228,24 +235,27 @@ class Captioner:
         image.thumbnail((900, 900))
         caption = vocabulary.decode(tokens.tolist())
         sentence = self._sentence(tokens.tolist())
-        return attention.ExplainedCaption(name, image, caption, sentence, steps)
+        judged: dict[str, Any] = {"fit": best.fit, "doubtful": self._is_doubtful(best.fit)}
+        return attention.ExplainedCaption(name, image, caption, sentence, steps, **judged)
 
     def decoder(self, n_best: int = 1) -> Decoder:
         """Returns the decoder that finds the captions of which `n_best` will be kept."""
         return make_decoder(self.settings.decode, self.run.vocabulary, self.run.limits, n_best)
 
     def stream(
-        self,
-        images: Iterable[Features],
-        n_best: int = 1,
-        seed: int | None = None,
-        sentences: bool = False,
+        self, images: Iterable[Features], n_best: int = 1, seed: int | None = None
     ) -> Iterator[tuple[str, list[Scored]]]:
-        """Yields each image's key and captions, best first. `sentences` adds capitals and marks."""
-        write = self._sentence if sentences else self.run.vocabulary.decode
-        for item, found in self._decode(images, n_best, seed):
-            self.warn_if_doubtful(item.key, found[0].fit)
-            yield item.key, [Scored(write(own.caption.tokens.tolist()), own.score) for own in found]
+        """Yields each image's key and captions, best first, and warns of doubtful ones."""
+        for item, captions in self.scored(images, n_best, seed):
+            self.warn_if_doubtful(item.key, captions[0][0].fit)
+            yield item.key, [Scored(found.caption, score) for found, score in captions]
+
+    def scored(
+        self, images: Iterable[Features], n_best: int = 1, seed: int | None = None
+    ) -> Iterator[tuple[Features, list[tuple[Description, float]]]]:
+        """Yields each image with its captions and the scores that ranked them, best first."""
+        for item, candidates in self._decode(images, n_best, seed):
+            yield item, [(self._description(item, found), found.score) for found in candidates]
 
     def descriptions(
         self, images: Iterable[Features], n_best: int = 1, seed: int | None = None, done: int = 0

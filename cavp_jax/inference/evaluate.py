@@ -5,11 +5,12 @@
 
 import logging
 import time
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Int, PyTree
+from jaxtyping import Float, Int, PyTree
 from tqdm import tqdm
 
 from cavp_jax.data.batches import prefetch
@@ -21,6 +22,7 @@ from cavp_jax.decoding.generate import Decoder, generate
 from cavp_jax.inference.ranking import Ranker
 from cavp_jax.metrics import official
 from cavp_jax.metrics.java import Meteor
+from cavp_jax.metrics.tokens import Tokenizer
 from cavp_jax.models.bound import bind
 from cavp_jax.models.protocol import Model, Regions
 from cavp_jax.models.seeds import fold
@@ -32,6 +34,7 @@ from cavp_jax.vision.scored_images import ScoredImages
 class Decoded(NamedTuple):
     tokens: Int[np.ndarray, "images *sentences steps"]  # One caption for each image, in order.
     seconds_per_image: float  # Compilation left out, unless the split is a single batch.
+    fits: Float[np.ndarray, " images"] | None = None  # If a ranker has chosen the captions.
 
 
 class SplitDecoder:
@@ -84,9 +87,11 @@ class SplitDecoder:
         began = time.perf_counter()
         for images, seeds, regions in batches:
             tokens, scores = self.program(variables, images, seeds, regions)
+            fits = None
             if ranker:
-                tokens = _best_first(ranker, (images, tokens, scores, regions.features[:, :, 0]))
-            results.append((images, tokens))
+                pooled = regions.features[:, :, 0]
+                tokens, fits = _best_first(ranker, (images, tokens, scores, pooled))
+            results.append((images, tokens, fits))
             jax.block_until_ready(results[-2:-1])  # The devices always have one batch to work on.
             if len(results) == 1 and len(firsts) > 1:  # The first batch compiles, and is not timed.
                 jax.block_until_ready(results)
@@ -94,20 +99,25 @@ class SplitDecoder:
         on_host = devices.gather(results)
         timed = len(split) - size if len(firsts) > 1 else len(split)
         seconds_per_image = (time.perf_counter() - began) / timed
-        indices, tokens = hosts.gather(jax.tree.map(lambda *x: np.concatenate(x), *on_host))
+        indices, tokens, fits = hosts.gather(jax.tree.map(lambda *x: np.concatenate(x), *on_host))
         order = np.argsort(indices)[-len(split) :]  # The padding, at index −1, sorts first.
-        return Decoded(tokens[order, 0], seconds_per_image)
+        return Decoded(tokens[order, 0], seconds_per_image, fits[order] if ranker else None)
 
 
-def _best_first(ranker: Ranker, on_devices: tuple[jax.Array, ...]) -> jax.Array:
-    """Reorders each image's rows of tokens, from the indices, tokens, scores and first region."""
+def _best_first(ranker: Ranker, on_devices: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+    """Returns each image's rows of tokens, best first, and the best one's fit.
+
+    `on_devices` has the images' indices, their tokens, their scores and their first region.
+    """
     images, tokens, scores, pooled = devices.gather(on_devices)
     real = np.flatnonzero(images >= 0)
     reordered = np.array(tokens)
+    best_fits = np.zeros(len(images), np.float32)
     if len(real):
-        order = ranker(tokens[real], scores[real], pooled[real]).order
+        order, _, fits = ranker(tokens[real], scores[real], pooled[real])
         reordered[real] = tokens[real[:, None], order]
-    return devices.scatter(reordered)
+        best_fits[real] = fits[np.arange(len(real)), order[:, 0]]
+    return devices.scatter((reordered, best_fits))
 
 
 def spell(decoded: Decoded, split: Split, vocab: Vocabulary, images: Indices) -> dict[str, str]:
@@ -116,8 +126,18 @@ def spell(decoded: Decoded, split: Split, vocab: Vocabulary, images: Indices) ->
     return {keys[index]: vocab.decode(decoded.tokens[index].tolist()) for index in images}
 
 
+def doubtful(decoded: Decoded, split: Split, images: Indices, least_fit: float) -> list[str]:
+    """Returns the keys of those of these images whose captions are doubtful."""
+    keys = list(split.references)
+    return [keys[i] for i in images if decoded.fits is not None and decoded.fits[i] < least_fit]
+
+
 def score_split(
-    captions: dict[str, str], split: Split, metrics: tuple[str, ...], meteor: Meteor | None = None
+    captions: dict[str, str],
+    split: Split,
+    metrics: tuple[str, ...],
+    meteor: Meteor | None = None,
+    tokenizer: Tokenizer = "auto",
 ) -> official.Scores:
     """Returns the official scores of captions, by key, against the split's references."""
     short = [text for text in captions.values() if len(tokenize(text, split.dataset.units)) < 2]
@@ -126,12 +146,18 @@ def score_split(
             f"{len(short):,} of {len(captions):,} captions have one word or none. Beam search "
             "favours short ones when a model is barely trained. Try a length penalty of 1."
         )
-    scores = official.score(captions, split.references, metrics, meteor, images=ScoredImages(split))
+    scores = official.score(
+        captions, split.references, metrics, meteor, images=ScoredImages(split), tokenizer=tokenizer
+    )
     if split.dataset.manifest["paragraphs"]:
         scores.overall |= official.paragraph_statistics(captions.values())
     return scores
 
 
-def results_list(captions: dict[str, str]) -> list[dict[str, Any]]:
-    """Returns captions, by key, in COCO's results format."""
-    return [{"image_id": image_id(key), "caption": text} for key, text in captions.items()]
+def results_list(captions: dict[str, str], doubtful: Iterable[str] = ()) -> list[dict[str, Any]]:
+    """Returns captions, by key, in COCO's results format. Those that are `doubtful` say so."""
+    marks = {key: {"doubtful": True} for key in doubtful}
+    return [
+        {"image_id": image_id(key), "caption": text} | marks.get(key, {})
+        for key, text in captions.items()
+    ]

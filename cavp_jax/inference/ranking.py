@@ -27,9 +27,9 @@ class Ranker:
     tower: TextTower
 
     @classmethod
-    def of(cls, run: Run, decode: Decode) -> "Ranker | None":
-        """Returns the ranker that `decode` asks for, if it asks for one."""
-        if not decode.fit_weight:
+    def of(cls, run: Run, decode: Decode, needs_fit: bool = False) -> "Ranker | None":
+        """Returns a ranker, if `decode` gives the fit a weight or the caller `needs_fit` anyway."""
+        if not (decode.fit_weight or needs_fit):
             return None
         return cls(decode, run.vocabulary, TextTower.of(run.features, run.name))
 

@@ -1,5 +1,6 @@
 """A run as a small folder that is ready to share, or to upload to the Hugging Face Hub."""
 
+import logging
 import re
 from typing import Any
 
@@ -14,7 +15,7 @@ from cavp_jax.data.objects import are_objects
 from cavp_jax.errors import UserError
 from cavp_jax.metrics.official import decoding_note, score_cells
 from cavp_jax.models.build import count_parameters, variable_shapes
-from cavp_jax.runs import seen
+from cavp_jax.runs import locate, seen
 from cavp_jax.runs.run import WEIGHTS, Run, is_run
 from cavp_jax.settings import DEFAULTS
 
@@ -30,7 +31,7 @@ tags: [image-captioning, jax]
 {usage}
 
 {facts}
-
+{code}
 ## Scores
 
 {scores}
@@ -43,6 +44,15 @@ tags: [image-captioning, jax]
 
 It may name things that are not there, and it repeats its training captions' biases. Its captions
 are no substitute for alt text that a person has checked.
+"""
+_CODE = """
+## Code that it needs
+
+This folder does not hold the code of these plug-ins. Whoever shares it should say where that is.
+
+{names}
+
+Read them, put their modules on `PYTHONPATH`, and run `cavp-jax trust OWNER/NAME`.
 """
 _FOR_PHOTOGRAPHS = """\
 ```python
@@ -79,12 +89,18 @@ def export(run: Run, out: files.PathLike, which: str | None = None, dtype: str =
     if not seen.is_complete(trained_on):
         scores += " Not all of the training images are known, so a test set may hold some of them."
     sources = _sources(entries)
-    card = _CARD.format(usage=_usage(run), facts=_facts(run), scores=scores, sources=sources)
+    parts = {"usage": _usage(run), "facts": _facts(run), "code": _code(run)}
+    card = _CARD.format(**parts, scores=scores, sources=sources)
     with files.new_folder(out) as folder:
         Run.create(folder, config, run.vocabulary, run.style, **entries)
         seen.write(folder, trained_on)
         files.write_bytes(folder / WEIGHTS, safetensors.numpy.save(arrays))
         files.write_bytes(folder / "README.md", card.encode())
+    if needed := locate.captioning_plugins(run):
+        logging.getLogger(__name__).warning(
+            f"{out} needs code that it does not hold: {', '.join(needed)}. Share that too, and "
+            "say in its README.md where to get it."
+        )
 
 
 def lineage(run: Run) -> list[dict[str, Any]]:
@@ -120,6 +136,20 @@ def _usage(run: Run) -> str:
     return f"```sh\ncavp-jax caption OWNER/NAME {given}\n```"
 
 
+def _code(run: Run) -> str:
+    """Returns the card's section on plug-ins, if the model needs any."""
+    captioning = locate.captioning_plugins(run)
+    lines = []
+    for name in locate.all_plugins(run):
+        if not name.startswith("optax."):
+            use = "to caption" if name in captioning else "only to train it further"
+            in_script = name.startswith("__main__.")
+            lines.append(
+                f"- `{name}`, {use}" + in_script * ". Define it in your script or notebook"
+            )
+    return _CODE.format(names="\n".join(lines)) if lines else ""
+
+
 def _facts(run: Run) -> str:
     parameters = count_parameters(variable_shapes(run.model, run.features["width"]))
     model = f"`{run.settings.model.name}`" + (" with CAAG" if run.settings.caag.enabled else "")
@@ -135,8 +165,8 @@ def _facts(run: Run) -> str:
         width = run.features["width"]
         facts.append(f"Features: {width} wide, from files. It cannot take photographs")
     if data := run.manifest["data"]:
-        images = sum(data["splits"][split]["images"] for split in run.settings.data.train_splits)
-        facts.append(f"Training images: {images:,}")
+        sizes = {name: split["images"] for name, split in data["splits"].items()}
+        facts.append(f"Training images: {run.settings.data.count_training_images(sizes):,}")
     if run.default_phase == "start":
         facts.append("Training did not better the starting weights in validation")
     return "\n".join(f"- {fact}" for fact in facts)

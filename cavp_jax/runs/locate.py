@@ -17,6 +17,8 @@ from cavp_jax.runs.run import MANIFEST, WEIGHTS, Run, is_run
 from cavp_jax.settings import DEFAULTS
 from cavp_jax.vision.plugin import is_plugin
 
+log = logging.getLogger(__name__)
+
 STARTER = "starter"
 _STARTER_FOLDER = pathlib.Path(__file__).parents[1] / "starter"
 _REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(.+))?", re.ASCII)
@@ -30,14 +32,16 @@ def open_run(name: files.PathLike) -> Run:
         name: A folder, `starter`, or a repository on the Hub: `owner/name[@revision]`.
     """
     run = find_run(name)
-    trust.check(run.name, classes=_captioning_plugins(run))
+    trust.check(run.name, classes=captioning_plugins(run))
     return run
 
 
 def find_run(name: files.PathLike) -> Run:
     """Opens a run by any name that `open_run` takes, without looking at its plug-ins."""
     text = os.fspath(name)
-    if is_run(name):
+    if name == STARTER and is_run(name):
+        log.warning("starter is the model that comes with cavp-jax. For the folder, say ./starter.")
+    elif is_run(name):
         return Run(name)
     if text == STARTER:
         run = Run(_STARTER_FOLDER)
@@ -66,33 +70,43 @@ def load_config(name: files.PathLike, overrides: Mapping[str, Any] | None = None
             or a repository on the Hub, gives a config that trains a new run from its weights.
         overrides: Values by dotted field name, such as `{"xe.epochs": 3}`.
     """
-    if not (is_run(name) or _as_repository(name)):
+    if name == STARTER or not (is_run(name) or _as_repository(name)):
         return config.load_config(name, overrides)
-    new = {"label": "", "init_from": str(name), "xe.shared": False, "runtime": DEFAULTS["runtime"]}
+    new = {
+        "label": "",
+        "title": "",
+        "init_from": str(name),
+        "xe.shared": False,
+        "runtime": DEFAULTS["runtime"],
+    }
     return own_config(find_run(name), new, overrides or {})
 
 
 def own_config(run: Run, *changes: Mapping[str, Any]) -> ConfigDict:
     """Returns the config with which a run trains, from any working directory, with `changes`."""
-    classes = [*_captioning_plugins(run), run.settings.data.backbone]
+    classes = [*captioning_plugins(run), run.settings.data.backbone]
     functions = [name for name in plugins.named(run.settings) if name not in classes]
     trust.check(run.name, classes, functions)
     data: dict[str, Any] = {}
     if run.settings.data.dir:  # A folder that is gone is not named, or --download would fill it.
         data = {"dir": os.fspath(run.data_folder or ""), "scenes": 0}
-    return config.make_config(run.config, {"data": data}, *changes)
+    made = config.make_config(run.config, {"data": data}, *changes)
+    if data and not made.data.dir:
+        log.warning(run.why_no_data)
+    return made
 
 
 def all_plugins(run: Run) -> list[str]:
     """Returns the dotted names of all that training with a run's config, or captioning, imports."""
-    names = {*plugins.named(run.settings), *_captioning_plugins(run), run.settings.data.backbone}
+    names = {*plugins.named(run.settings), *captioning_plugins(run), run.settings.data.backbone}
     return sorted(filter(is_plugin, names))
 
 
-def _captioning_plugins(run: Run) -> list[str]:
+def captioning_plugins(run: Run) -> list[str]:
+    """Returns the dotted names of all that captioning with a run imports."""
     backbone = (run.features.get("source") or {}).get("backbone", "")
     constraints = {*run.settings.decode.constraints, *run.validation_decode.constraints}
-    return [run.settings.model.name, *sorted(constraints), backbone]
+    return list(filter(is_plugin, [run.settings.model.name, *sorted(constraints), backbone]))
 
 
 def _as_repository(name: files.PathLike) -> re.Match | None:
@@ -111,7 +125,7 @@ def _download(repository: str, revision: str | None) -> str:
     """Fetches an export's files into the Hub's cache, and returns their folder."""
     import huggingface_hub
 
-    logging.getLogger(__name__).info(f"Looking for {repository} on the Hugging Face Hub")
+    log.info(f"Looking for {repository} on the Hugging Face Hub")
     try:
         # The manifest comes first, so that another library's weights are not fetched in vain.
         manifest = huggingface_hub.hf_hub_download(repository, MANIFEST, revision=revision)

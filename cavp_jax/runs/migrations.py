@@ -10,6 +10,7 @@ from typing import Any
 
 from jaxtyping import PyTree
 
+from cavp_jax.data.migrations import upgrade_digest, upgrade_features
 from cavp_jax.settings import DEFAULTS
 
 FORMAT = 4
@@ -23,7 +24,13 @@ def upgrade_manifest(stored: Json) -> Json:
     manifest.setdefault("units", "words")  # Format 3 brought characters.
     if manifest["format"] < 4:
         _to_format_4(manifest)
+    manifest["features"] = upgrade_features(manifest["features"])
+    manifest["plugins"] = _upgrade_digests(manifest.get("plugins", {}))
     return manifest | {"format": FORMAT}
+
+
+def _upgrade_digests(digests: dict[str, str]) -> dict[str, str]:
+    return {name: upgrade_digest(name, digest) for name, digest in digests.items()}
 
 
 def _to_format_4(manifest: Json) -> None:
@@ -42,8 +49,21 @@ def _to_format_4(manifest: Json) -> None:
 def upgrade_scores(record: Json) -> Json:
     """Returns the content of a file in scores/, with the entries that older formats lack."""
     decode = DEFAULTS["decode"] | record["decode"]
-    later = {"units": "words", "seen": 0, "precision": None, "plugins": None}
-    return later | record | {"decode": decode}
+    later = {
+        "units": "words",
+        "seen": 0,
+        "doubtful": None,
+        "tokenizer": "auto",
+        "bleu_counts": [],
+        "precision": None,
+    }
+    digests = record.get("plugins") and _upgrade_digests(record["plugins"])
+    return later | record | {"decode": decode, "plugins": digests}
+
+
+def old_marks(key: str, captions: list[str]) -> list[str]:
+    """Returns the texts by which release 0.2.0 listed an image, had any caption been its first."""
+    return [f"no digest when scored: {key} {caption}" for caption in captions]
 
 
 def upgrade_state(arrays: dict[str, PyTree], weight_decay: float) -> dict[str, PyTree]:

@@ -7,6 +7,7 @@ import importlib.metadata
 import json
 import logging
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import safetensors.numpy
@@ -32,6 +33,8 @@ from cavp_jax.runs.migrations import FORMAT
 from cavp_jax.settings import DEFAULTS, Data, Decode, Settings
 from cavp_jax.vision.feature_spec import source_difference
 
+log = logging.getLogger(__name__)
+
 MANIFEST = "run.json"
 WEIGHTS = "model.safetensors"  # An export has this in place of checkpoints.
 
@@ -45,6 +48,7 @@ _OPTIONAL: dict[str, Any] = {
     "start": None,  # With `init_from`, what the run knows of the weights that it started from.
     "derived_from": [],  # The name and licence of each earlier model, the nearest first.
 }
+_RESTORE = "Restore it from a copy."
 # These name folders and addresses, so they are never taken from a run's files.
 _PLACES = ("compilation_cache", "distributed", "coordinator", "coordinator_bind")
 
@@ -60,7 +64,7 @@ class Run:
         self.name = os.fspath(folder)  # What the user calls it.
         remedy = "Give a folder that `cavp-jax train` or `cavp-jax import` wrote."
         stored = files.read_manifest(folder, MANIFEST, FORMAT, remedy)
-        with as_user_error(self.folder / MANIFEST, "Restore it from a copy."):
+        with as_user_error(self.folder / MANIFEST, _RESTORE):
             self.manifest = _OPTIONAL | migrations.upgrade_manifest(stored)
             self.features: dict[str, Any] = self.manifest["features"]
             self.config = config or _local_config(self.manifest["config"])
@@ -97,24 +101,24 @@ class Run:
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
-        words = files.read_json(self.folder / "vocabulary.json")
-        return Vocabulary(tuple(words), self.manifest["units"])
+        with as_user_error(path := self.folder / "vocabulary.json", _RESTORE):
+            return Vocabulary(tuple(files.read_json(path)), self.manifest["units"])
 
     @functools.cached_property
     def style(self) -> Style:
-        path = self.folder / "style.json"
-        return Style(**files.read_json(path)) if path.exists() else Style()
+        with as_user_error(path := self.folder / "style.json", _RESTORE):
+            return Style(**files.read_json(path)) if path.exists() else Style()
 
     @functools.cached_property
     def model(self) -> Model:
-        name = self.settings.model.name
-        trust.check(self.name, classes=[name])
-        recorded = self.manifest["plugins"].get(name)
-        if recorded and recorded != plugins.source_digest(name):
-            logging.getLogger(__name__).warning(
-                f"The source of {name} has changed since it trained {self.name}."
-            )
+        trust.check(self.name, classes=[self.settings.model.name])
+        self.warn_if_edited(self.settings.model.name)
         return build_model(self.settings.model, self.settings.caag, len(self.vocabulary))
+
+    def warn_if_edited(self, plugin: str) -> None:
+        recorded = self.manifest["plugins"].get(plugin)
+        if recorded and recorded != plugins.source_digest(plugin):
+            log.warning(f"The source of {plugin} has changed since it trained {self.name}.")
 
     @property
     def limits(self) -> Limits:
@@ -249,30 +253,55 @@ class Run:
         references are gone, the run's `captions` tell the language.
         """
         texts = list(captions.values())
-        if folder := self.data_folder:
-            with contextlib.suppress(UserError):
-                texts = [own[0] for own in Dataset(folder).references(split).values()]
+        with contextlib.suppress(UserError):
+            texts = [own[0] for own in self.dataset().references(split).values()]
         return not self.settings.init_from and language_of(texts).is_english
+
+    def is_trained_on(self, dataset: Dataset) -> bool:
+        return (self.manifest["data"] or {}).get("fingerprint") == dataset.manifest["fingerprint"]
 
     @property
     def data_folder(self) -> epath.Path | None:
-        """Where the run's training data is, if it is still there."""
+        """Where the run's training data is now. It is known by its fingerprint, not by its path."""
+        for folder in self._data_places():
+            with contextlib.suppress(UserError, OSError):
+                if self.is_trained_on(Dataset(folder)):
+                    return folder
+        return None
+
+    def _data_places(self) -> Iterator[epath.Path]:
+        """Yields where the data was, and then where moving a project or renaming it may put it."""
         if not self.manifest["data"]:
-            return None
-        folder = epath.Path(self.manifest["data"]["dir"])
-        if not files.is_remote(folder):
-            folder = self.folder / folder  # An absolute path replaces the run's.
-        return folder if folder.exists() else None
+            return
+        recorded = epath.Path(self.manifest["data"]["dir"])
+        if files.is_remote(recorded):
+            yield recorded
+            return
+        yield (recorded := self.folder / recorded)  # An absolute path replaces the run's.
+        if (given := self.settings.data.dir) and not files.is_remote(given):
+            yield files.absolute(given)
+        with contextlib.suppress(OSError):
+            yield from files.children(recorded.parent)
+
+    @property
+    def why_no_data(self) -> str:
+        """Says what has become of the run's data, if `data_folder` does not find it."""
+        if not self.manifest["data"] or self.manifest["exported"]:
+            return f"{self.name} has no data."
+        place = next(self._data_places())
+        if (place / "dataset.json").exists():
+            return f"{place} now holds other data than {self.name} was trained on."
+        return f"{self.name} has no data at {place}."
 
     def dataset(self, folder: files.PathLike | None = None) -> Dataset:
         """Opens the data that the run was trained on, or other data with the same features."""
         folder = folder or self.data_folder
         if not folder:
-            where = f" at {self.manifest['data']['dir']}" if self.manifest["data"] else ""
-            raise UserError(f"{self.folder} has no data{where}. Give prepared data with --data.")
+            raise UserError(f"{self.why_no_data} Give prepared data with --data.")
         dataset = Dataset(folder)
-        self.check_source(dataset.features, folder)
-        self.check_features(dataset.features["width"], dataset.features["boxes"], folder)
+        if not self.is_trained_on(dataset):
+            self.check_source(dataset.features, folder)
+            self.check_features(dataset.features["width"], dataset.features["boxes"], folder)
         return dataset
 
     def check_features(self, width: int, boxes: bool, where: object) -> None:

@@ -10,50 +10,59 @@ import logging
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+import regex
 from etils import epath
 
 from cavp_jax import files
 from cavp_jax.data.corpus import Indices
 from cavp_jax.data.dataset import Dataset, Identity
+from cavp_jax.data.text import plain
 from cavp_jax.errors import UserError, abbreviate, as_user_error
-from cavp_jax.runs import locate
+from cavp_jax.runs import locate, migrations
 from cavp_jax.runs.run import Run
 
 log = logging.getLogger(__name__)
 
 _FILE = "training_images.npz"
+_NO_LETTERS = regex.compile(r"[^\p{L}\p{M}\p{N}]+")
 # These marks stand for images that nobody listed: the run's own, and those of its starting weights.
 _OWN_UNKNOWN = 0
 _INHERITED_UNKNOWN = 1
 
 
-def of_data(dataset: Dataset, splits: Iterable[str], source: Run | None = None) -> set[int]:
+def of_data(
+    dataset: Dataset, splits: Iterable[str], source: Run | None = None, from_features: bool = True
+) -> set[int]:
     """Returns the marks of some splits' images, and of those that `source` was trained on."""
     found = _inherited(source, dataset) if source else set()
     for split in splits:
-        for image, captions in _images(dataset, split):
-            found |= marks(image, captions[0])
+        for image, captions in _images(dataset, split, from_features):
+            found |= marks(image, *captions)
     return found
 
 
-def marks(image: Identity, caption: str) -> set[int]:
-    """Returns the hashes of an image's key with its first caption, its digest and its COCO id.
+def marks(image: Identity, *captions: str) -> set[int]:
+    """Returns the hashes of an image's digests, its COCO id, and its key with each caption.
 
     Two images are the same if they share one. Runs store these, so the texts must stay as they are.
     """
-    texts = [f"no digest when scored: {image.key} {caption}"]
-    if image.digest:
-        texts.append(f"digest {image.digest}")
+    texts = [f"digest {digest}" for digest in (image.digest, *image.other_digests) if digest]
     if image.coco_id is not None:
         texts.append(f"coco {image.coco_id}")
+    for caption in captions:  # Capitals, spaces and marks do not count.
+        texts.append(f"caption {_NO_LETTERS.sub('', plain(caption).casefold())} {image.key}")
+    return _hashes(texts)
+
+
+def _hashes(texts: Iterable[str]) -> set[int]:
     return {int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) for text in texts}
 
 
 def of_run(run: Run, at_hand: Dataset | None = None) -> set[int]:
     """Returns the marks of a run's training images.
 
-    An imported run, or one of format 3 or older, has no list, so its data and its source tell what
-    they still can. `at_hand` may be that data, in another place.
+    Its list may be missing, or lack some kinds of mark, so its data and its source tell what they
+    still can. `at_hand` is the data that will be looked up, which may be the run's own.
     """
     found = {_OWN_UNKNOWN}
     if (path := run.folder / _FILE).exists():
@@ -64,12 +73,12 @@ def of_run(run: Run, at_hand: Dataset | None = None) -> set[int]:
             found |= _inherited(locate.find_run(run.settings.init_from), at_hand)
         except (UserError, RecursionError):
             found.add(_INHERITED_UNKNOWN)
-    if _OWN_UNKNOWN in found:
+    its_data = at_hand if at_hand and run.is_trained_on(at_hand) else None
+    if _OWN_UNKNOWN in found or not its_data:
         with contextlib.suppress(UserError):
-            dataset = at_hand if at_hand and _is_data_of(run, at_hand) else run.dataset()
-            if _is_data_of(run, dataset):
-                found |= of_data(dataset, run.settings.data.train_splits)
-                found.remove(_OWN_UNKNOWN)
+            splits = run.settings.data.train_splits
+            found |= of_data(its_data or run.dataset(), splits, from_features=not its_data)
+            found.discard(_OWN_UNKNOWN)
     return found
 
 
@@ -94,9 +103,9 @@ def held_out(runs: Sequence[Run], dataset: Dataset, split: str) -> Indices:
 
     It warns of the others. Nobody takes `train` for held out, so all of that split is returned.
     """
-    images = _images(dataset, split)
     if split == "train":
-        return np.arange(len(images))
+        return np.arange(len(dataset.references(split)))
+    images = _images(dataset, split)
     known = set().union(*(of_run(run, dataset) for run in runs))
     names = " or ".join(run.name for run in runs)
     if not is_complete(known):
@@ -104,7 +113,10 @@ def held_out(runs: Sequence[Run], dataset: Dataset, split: str) -> Indices:
             f"It is not known which images {names}, or the model that it started from, was trained "
             f"on. If any are in this {split} split, its scores are too high."
         )
-    is_new = [known.isdisjoint(marks(image, texts[0])) for image, texts in images]
+    is_new = [
+        known.isdisjoint(marks(image, *texts) | _hashes(migrations.old_marks(image.key, texts)))
+        for image, texts in images
+    ]
     if keys := [image.key for (image, _), new in zip(images, is_new, strict=True) if not new]:
         log.warning(
             f"{len(keys):,} of the {len(images):,} {split} images are left out of the scores, "
@@ -114,9 +126,8 @@ def held_out(runs: Sequence[Run], dataset: Dataset, split: str) -> Indices:
     return np.flatnonzero(is_new)
 
 
-def _images(dataset: Dataset, split: str) -> list[tuple[Identity, list[str]]]:
-    return list(zip(dataset.identities(split), dataset.references(split).values(), strict=True))
-
-
-def _is_data_of(run: Run, dataset: Dataset) -> bool:
-    return (run.manifest["data"] or {}).get("fingerprint") == dataset.manifest["fingerprint"]
+def _images(
+    dataset: Dataset, split: str, from_features: bool = True
+) -> list[tuple[Identity, list[str]]]:
+    identities = dataset.identities(split, from_features)
+    return list(zip(identities, dataset.references(split).values(), strict=True))

@@ -10,15 +10,16 @@ import shlex
 import sys
 from collections.abc import Iterable
 
-from cavp_jax import files, plugins
+from cavp_jax import files
 from cavp_jax.errors import UserError, abbreviate
+from cavp_jax.plugins.modules import location
 from cavp_jax.vision.plugin import is_plugin
 
 
 def allow(names: Iterable[str]) -> None:
     """Records that runs may import these plug-ins, from where Python finds them now."""
     for name in filter(is_plugin, names):
-        files.write_bytes(_record(name), f"{name} {plugins.location(name)}\n".encode())
+        files.write_bytes(_record(name), f"{name} {location(name)}\n".encode())
 
 
 def check(run: str, classes: Iterable[str] = (), functions: Iterable[str] = ()) -> None:
@@ -39,7 +40,7 @@ def check(run: str, classes: Iterable[str] = (), functions: Iterable[str] = ()) 
 
 
 def _record(name: str) -> pathlib.Path:
-    digest = hashlib.sha256(f"{name} {plugins.location(name)}".encode()).hexdigest()[:32]
+    digest = hashlib.sha256(f"{name} {location(name)}".encode()).hexdigest()[:32]
     return pathlib.Path(files.CACHE).expanduser() / "trusted" / digest
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from cavp_jax import files, plugins
 from cavp_jax.data.corpus import Indices
 from cavp_jax.data.dataset import Dataset, Split
+from cavp_jax.inference import evaluate
 from cavp_jax.inference.evaluate import Decoded, SplitDecoder, results_list, score_split, spell
 from cavp_jax.inference.make_decoder import make_decoder
 from cavp_jax.inference.ranking import Ranker
@@ -34,7 +35,9 @@ def score_run(run: Run, dataset: Dataset) -> dict[str, dict[str, dict[str, float
             for phase in phases if len(images) else ():
                 if record := _up_to_date_record(run, phase, split, images, meteor):
                     results.setdefault(phase, {})[name] = record["scores"]
-                    missing = record["missing"]
+                    # `train` has named the unavailable metrics at its start.
+                    foretold = _unavailable(list(record["missing"]), run, split)
+                    missing = {k: why for k, why in record["missing"].items() if k not in foretold}
     official.warn_missing(missing)
     return results
 
@@ -64,17 +67,26 @@ def _plugin_digests(run: Run) -> dict[str, str]:
 
 def _is_stale(record: dict[str, Any] | None, run: Run, split: Split, images: Indices) -> bool:
     """Returns whether scoring again could change a record that `run.scores` has passed."""
-    if not record or not record["captions"] or len(record["images"]) != len(images):
+    keys = list(split.references)
+    if (
+        not record
+        or not record["captions"]
+        or record["images"] != [keys[index] for index in images]
+    ):
         return True
     precision = devices.precision(run.settings.runtime.precision)
-    references = [texts[0] for texts in split.references.values()]
-    still_missing = official.unavailable(list(record["missing"]), references)
     return (
         record["metrics"] != list(run.settings.evaluation.metrics)
+        or record["tokenizer"] != run.settings.evaluation.tokenizer
         or record["precision"] not in (None, precision)
         or record["plugins"] not in (None, _plugin_digests(run))
-        or record["missing"].keys() != still_missing.keys()
+        or record["missing"].keys() != _unavailable(list(record["missing"]), run, split).keys()
     )
+
+
+def _unavailable(metrics: list[str], run: Run, split: Split) -> dict[str, str]:
+    references = [texts[0] for texts in split.references.values()]
+    return official.unavailable(metrics, references, run.settings.evaluation.tokenizer)
 
 
 def _score(
@@ -83,7 +95,9 @@ def _score(
     """Scores the captions of `images`, and writes them and their record into the run's folder."""
     settings = run.settings
     captions = spell(decoded, split, run.vocabulary, images)
-    scores = score_split(captions, split, settings.evaluation.metrics, meteor)
+    scores = score_split(
+        captions, split, settings.evaluation.metrics, meteor, settings.evaluation.tokenizer
+    )
     rows = [row for row in read_metrics(run.folder) if row["phase"] == phase]
     saved = run.best[phase].latest(with_arrays=False)
     assert saved
@@ -94,7 +108,9 @@ def _score(
         "precision": devices.precision(settings.runtime.precision),
         "plugins": _plugin_digests(run),
         "metrics": list(settings.evaluation.metrics),
+        "tokenizer": settings.evaluation.tokenizer,
         "scores": scores.overall,
+        "bleu_counts": scores.bleu_counts,
         "missing": scores.missing,
         "units": scores.units,
         "cost": {
@@ -105,10 +121,13 @@ def _score(
         "hardware": devices.describe(),
         "seen": len(split) - len(images),
         "images": list(captions),
+        "doubtful": evaluate.doubtful(decoded, split, images, settings.decode.least_fit),
         "per_image": scores.per_image,
     }
     path = run.folder / "scores" / f"{phase}_{split.names[0]}.json"
     path.unlink(missing_ok=True)  # Or a kill could leave the old record beside the new captions.
-    files.write_json(run.folder / "captions" / path.name, results_list(captions))
+    files.write_json(
+        run.folder / "captions" / path.name, results_list(captions, record["doubtful"])
+    )
     files.write_json(path, record)
     return record

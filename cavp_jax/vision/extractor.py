@@ -15,7 +15,7 @@ import safetensors
 from jaxtyping import Array, Bool, Float, UInt8
 from PIL import Image
 
-from cavp_jax import files, plugins
+from cavp_jax import files
 from cavp_jax.errors import UserError, as_user_error
 from cavp_jax.runtime import cpu, devices
 from cavp_jax.settings import Precision
@@ -163,11 +163,6 @@ class PluginExtractor(Extractor):
     """A user's backbone, which gets the photographs as they are, one batch at a time."""
 
     def __init__(self, spec: FeatureSpec) -> None:
-        if spec.code and spec.code != plugins.source_digest(spec.backbone):
-            raise UserError(
-                f"The code of {spec.backbone} has changed since it made the run's features. "
-                "Restore it, or prepare the data and train again."
-            )
         super().__init__(spec)
         self._backbone = spec.plugin()
         self._busy = threading.Lock()

@@ -167,6 +167,11 @@ class FeatureSpec:
         return BACKBONES[self.backbone]
 
     @property
+    def is_edited(self) -> bool:
+        """Whether it is a plug-in whose code has changed since this spec was recorded."""
+        return bool(self.code) and self.code != plugins.source_digest(self.backbone)
+
+    @property
     def is_multilingual(self) -> bool:
         """Whether its text tower reads other languages than English."""
         return self.facts.title.startswith("SigLIP2")
@@ -177,11 +182,13 @@ class FeatureSpec:
 
     def plugin(self) -> Backbone:
         """Builds the user's backbone, with the values of its fields."""
-        fields = json.loads(self.revision).items()
+        kind = _plugin_class(self.backbone)
         values = {
-            name: tuple(value) if isinstance(value, list) else value for name, value in fields
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in json.loads(self.revision).items()
+            if name in plugins.fields(kind)  # It may have lost a field since.
         }
-        return _plugin_class(self.backbone)(**values)
+        return kind(**values)
 
     def checked(self, item: Features | Damaged) -> Features | Damaged:
         """Returns an item from a feature file, unless this backbone cannot have made its shape."""
@@ -210,7 +217,7 @@ def source_difference(ours: dict[str, Any] | None, theirs: dict[str, Any] | None
     ours = ours | {"resize": ours.get("resize", _unrecorded_resize(ours))}
     theirs = theirs | {"resize": theirs.get("resize", _unrecorded_resize(theirs))}
     for field, value in ours.items():
-        if theirs.get(field, value) != value:
+        if field != "category_ids" and theirs.get(field, value) != value:
             return f"{field} is {value!r} in one and {theirs[field]!r} in the other"
     return ""
 

@@ -68,6 +68,11 @@ def prepare_photos(
         dtype: How the features are stored.
         options: The other keywords of `prepare`.
     """
+    if spec.is_edited:
+        raise UserError(
+            f"The code of {spec.backbone} has changed since it made the run's features. Restore "
+            f"it, or prepare with --backbone {spec.backbone} and train again."
+        )
     photos, uncaptioned = _match_photos(entries, paths, match_by)
     disk.require_room([disk_need(out, len(photos), spec.regions, spec.width, dtype)])
     extractor = make_extractor(spec)

@@ -12,7 +12,6 @@ from cavp_jax.errors import UserError, abbreviate
 from cavp_jax.files import PathLike
 from cavp_jax.vision.feature_spec import FeatureSpec, has_text_tower
 
-_READ_AT_ONCE = 256
 _DEFAULT = FeatureSpec.of("siglip", grid=1)  # For photographs.
 
 
@@ -32,10 +31,7 @@ class ScoredImages:
         if self._split is None or not set(keys) <= self._split.references.keys():
             raise UserError("A metric needs the images' features. Score a run on its data.")
         index = {key: number for number, key in enumerate(self._split.references)}
-        for first in range(0, len(keys), _READ_AT_ONCE):
-            chosen = [index[key] for key in keys[first : first + _READ_AT_ONCE]]
-            batch = self._split.read(np.array(chosen))
-            yield from (own[mask] for own, mask in zip(batch.features, batch.mask, strict=True))
+        yield from self._split.features(np.array([index[key] for key in keys], int))
 
     def photos(self, keys: Sequence[str]) -> list[pathlib.Path]:
         """Returns the files of the images' photographs."""

@@ -1,0 +1,125 @@
+"""The one way in which code plugs in, ours or a user's.
+
+A config field names a function or a class. Its parameters that have defaults become config fields
+beside that one, and it is called with their values. A plain name is one of ours. A dotted name,
+such as `my_lab.losses.coverage`, is imported.
+"""
+
+import functools
+import hashlib
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from cavp_jax.errors import UserError
+from cavp_jax.plugins.modules import LIBRARIES, Source
+from cavp_jax.plugins.scripts import script_code
+from cavp_jax.settings import Section, Settings
+
+T = TypeVar("T")
+
+_PLAIN = (bool, int, float, str, type(None))
+
+
+def load(name: str, field: str, home: str = "") -> Any:
+    """Returns the plug-in that a config's `field` names. `home` is the module that has ours."""
+    if "." not in name:
+        ours = importlib.import_module(home) if home else None
+        if ours is None or name not in ours.__all__:
+            choices = f"Use {', '.join(ours.__all__)}, or give" if ours else "Give"
+            raise UserError(f"config.{field} is {name!r}. {choices} a dotted name of your own.")
+        return getattr(ours, name)
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise UserError(
+            f"config.{field} is {name!r}, which cannot be imported. Give Python names joined by "
+            "dots, such as my_lab.losses.coverage."
+        )
+    parent, _, attribute = name.rpartition(".")
+    try:
+        module = importlib.import_module(parent)
+        if hasattr(module, attribute):
+            return getattr(module, attribute)
+        return importlib.import_module(name)
+    except (ImportError, ValueError, TypeError) as error:
+        raise UserError(
+            f"config.{field} is {name!r}, which cannot be imported ({error}). Check the name, and "
+            "that its package is installed or on PYTHONPATH."
+        ) from error
+
+
+def load_class(name: str, field: str, base: type[T]) -> type[T]:
+    """Returns a subclass of `base`, by its name or by that of a module that defines only one."""
+    found = load(name, field)
+    if inspect.ismodule(found):
+        members = [member for _, member in inspect.getmembers(found, inspect.isclass)]
+        classes = {c for c in members if issubclass(c, base) and c.__module__ == found.__name__}
+        classes -= {parent for c in classes for parent in c.__mro__[1:]}
+        if len(classes) != 1:
+            raise UserError(
+                f"config.{field}: {name} defines {len(classes)} subclasses of {base.__name__}. "
+                f"Name one, as in {name}.MyClass."
+            )
+        return classes.pop()
+    if not (inspect.isclass(found) and issubclass(found, base)):
+        raise UserError(f"config.{field}: {name} is no subclass of {base.__name__}.")
+    return found
+
+
+def load_function(name: str, field: str, home: str = "") -> Callable:
+    """Returns the function that a config's `field` names."""
+    found = load(name, field, home)
+    if not callable(found):
+        raise UserError(f"config.{field}: {name} is no function. Give module.function.")
+    return found
+
+
+def fields(plugin: Callable, given: int = 0) -> dict[str, Any]:
+    """Returns a plug-in's config fields: the plain defaults after its first `given` parameters."""
+    parameters = list(inspect.signature(plugin).parameters.values())[given:]
+    return {p.name: p.default for p in parameters if is_plain(p.default)}
+
+
+def is_plain(value: object) -> bool:
+    """Returns whether JSON can hold the value."""
+    items = value if isinstance(value, tuple) else [value]
+    return all(isinstance(item, _PLAIN) for item in items)
+
+
+def configured(plugin: Callable, section: Section, given: int = 1) -> functools.partial:
+    """Binds a plug-in to the section's values. Its first `given` parameters are the caller's."""
+    values = section.to_dict()
+    names = list(inspect.signature(plugin).parameters)[given:]
+    return functools.partial(plugin, **{name: values[name] for name in names if name in values})
+
+
+def named(settings: Settings) -> list[str]:
+    """Returns the dotted names of the plug-ins that train, decode and score such a run."""
+    names = [settings.model.name, settings.optimizer.name, *settings.decode.constraints]
+    for phase in (settings.xe, settings.scst):
+        names += [phase.schedule, *phase.losses]
+    names += [settings.scst.reward.function, *settings.evaluation.metrics]
+    return sorted({name for name in names if "." in name})
+
+
+def source_digest(name: str, imported: bool = True) -> str:
+    """Returns a text that changes when a plug-in's code does. For ours and Optax's it is empty.
+
+    It covers what the plug-in uses of the user's code, without comments, docstrings and types.
+
+    Args:
+        name: The plug-in's dotted name.
+        imported: Whether it is of the code that this process runs, or of the files as they are.
+    """
+    if "." not in name or name.partition(".")[0] in LIBRARIES:
+        return ""
+    if name.rpartition(".")[0] == "__main__":
+        code = script_code(load(name, "plug-in"))
+    else:
+        code = _loaded_code(name, load(name, "plug-in")) if imported else Source(name).plugin_code()
+    return hashlib.sha256("\0".join(code).encode()).hexdigest()[:20]
+
+
+@functools.cache  # A file may be edited while this process still runs the code that it loaded.
+def _loaded_code(name: str, plugin: object) -> list[str]:
+    return Source(name).plugin_code()
