@@ -5,6 +5,7 @@ import pathlib
 import shutil
 
 import pytest
+from matplotlib.axes import Axes
 
 from cavp_jax.errors import UserError
 from cavp_jax.metrics.chair import Chair
@@ -42,6 +43,7 @@ def test_two_files_of_results(folder, command):
     difference = wrong["minus_the_first"]["CIDEr"]
     assert difference["mean"] == pytest.approx(wrong["scores"][0]["CIDEr"] - 10)
     assert difference["low"] < difference["mean"] < difference["high"] < 0
+    assert wrong["minus_the_first"]["Bleu_4"]["mean"] == pytest.approx(-1, abs=1e-3)
     assert right["statistics"][0] == pytest.approx(
         {"Length": 5, "Vocabulary": 16, "Bad endings %": 0, "Not in training %": 100 * 11 / 12}
         | {"CHAIRs %": 0, "CHAIRi %": 0}
@@ -181,19 +183,27 @@ def test_a_page_replaces_only_our_own(name, run, command, tmp_path):
     assert page.read_text() == "mine"
 
 
-def test_the_papers_formats_and_a_figure(album, command, tmp_path):
+def test_the_papers_formats_and_a_figure(album, command, tmp_path, monkeypatch):
     names = [path.name for path in sorted((album / "photos").iterdir())]
     for file, text in (("ours.json", "un disque rouge"), ("theirs.json", "$a^$ carré")):
         (tmp_path / file).write_text(json.dumps(dict.fromkeys(names, text)))
     words = ["compare", tmp_path / "ours.json", tmp_path / "theirs.json"]
     words += ["--references", album / "captions.csv"]
-    assert r"& Seeds & B@1 & B@2 & B@3 & B@4 & R & C \\" in command(*words, "--format", "latex")
-    assert command(*words, "--format", "csv").startswith("\ufeffTable,,Seeds,Bleu_1")
+    assert r"Model & B@1 & B@2 & B@3 & B@4 & R & C \\" in command(*words, "--format", "latex")
+    assert command(*words, "--format", "csv").startswith("\ufeffTable,Model,Source,Bleu_1")
     words += ["--out", tmp_path / "figure.pdf"]
     assert "no photograph of" in command(*words, fails=True)
     words += ["--images", album / "photos", "--show"]
     assert "fits 0 of the images" in command(*words, "cat.jpg", fails=True)
+    written = []
+    text = Axes.text
+    monkeypatch.setattr(Axes, "text", lambda *a, **k: written.append(a[3]) or text(*a, **k))
     command(*words, "été 0.jpg", "été 1.jpg")
+    assert written[:3] == [
+        "Reference: Un disque rouge.",
+        "ours: un disque rouge",
+        "theirs: $a^$ carré",
+    ]
     content = (tmp_path / "figure.pdf").read_bytes()
     assert content.count(b"/Subtype /Image") == 2
     assert b"/Type3" not in content

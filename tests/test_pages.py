@@ -158,6 +158,6 @@ def test_the_comparison(album, browser, command, tmp_path):
         120
     ] * 20
     most_different = browser.find_elements("tag name", "table")[-1].text
-    assert "<b>.json" in most_different
+    assert "Image a <b> References" in most_different
     assert most_different.count(HOSTILE) == 10
     assert most_different.count("Un disque rouge.") == 8

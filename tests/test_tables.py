@@ -18,6 +18,7 @@ from cavp_jax.data import prepare
 from cavp_jax.data.readers.captions import read_captions
 from cavp_jax.data.readers.feature_files import read_features
 from cavp_jax.data.text import Vocabulary
+from cavp_jax.metrics import bleu, official
 from cavp_jax.plugins import source_digest
 from cavp_jax.report.run_page import overview
 from cavp_jax.runs.logs import read_metrics
@@ -91,9 +92,11 @@ def test_a_name_has_the_same_settings_in_every_file():
     configs += [load_config(p.stem) for p in BUNDLED.glob("*.py") if p.stem not in TABLES]
     by_name = {}
     for config in configs:
-        fields = dict(flatten(config)) | {"xe.shared": None}
+        fields = dict(flatten(config)) | {"xe.shared": None, "title": None}
         assert by_name.setdefault(config.label, fields) == fields
-    with_caag = [config for config in configs if config.caag.enabled]
+    with_caag = [
+        config for config in configs if config.caag.enabled and config.data.source == "coco"
+    ]
     assert {(own.caag.residual, own.scst.draft) for own in with_caag} == {(True, "greedy")}
 
 
@@ -240,7 +243,7 @@ def test_a_table_on_the_papers_data(command, tmp_path):
     ]
     assert rows[4][:2] == ["CAVP_scratch", "not yet run (cavp_scratch)"]
     assert r"130.0 $\pm$ 14.1" in command("table", "cavp_table1", tmp_path, "--format", "latex")
-    assert "| +20.0        | +10.0 to +30.0 |" in command(
+    assert "| CAVP    | CIDEr    | +20.0        | +10.0 to +30.0 | better" in command(
         "table", "cavp_table3", tmp_path, "--compare", "cavp", "updown"
     )
     (tmp_path / "cavp0/scores/server.json").write_text('{"c40": {"CIDEr": 1.2}}')
@@ -280,6 +283,91 @@ def test_table_and_compare_pool_the_same_runs(other, difference, command, tmp_pa
     else:
         assert "yours, 2 seeds" in table
         assert [len(system["pools"]) for system in systems] == [2]
+
+
+def test_table_and_compare_print_the_same_rows_and_marks(command, tmp_path, monkeypatch):
+    monkeypatch.setitem(TRAINABLE, "cavp", "cavp_table3")
+    images = np.linspace(-0.3, 0.3, 50)
+    levels = {
+        "updown": (1.0, 1.01, 1.02),
+        "cavp_scratch": (0.9, 1.05, 1.2),
+        "cavp": (1.2, 1.21, 1.2),
+    }
+    for label in levels:
+        for seed, level in enumerate(levels[label]):
+            name, sizes = f"{label}-seed{seed}", COCO_SIZES | {"width": 5}
+            fake_run(tmp_path, label, seed, (level + images).tolist(), sizes=sizes, name=name)
+    table = "table", "cavp_table3", tmp_path
+    compare = "compare", *(tmp_path / label for label in levels)
+
+    def cells(*words):
+        rows = [line.split("|")[1:-1] for line in command(*words).split("\n\n")[1].splitlines()]
+        column = [cell.strip() for cell in rows[0]].index("CIDEr")
+        picked = [[row[i].strip() for i in (0, 1, column)] for row in rows]
+        return [row for row in picked if not row[1].startswith(("not yet", "-"))]
+
+    assert cells(*table) == cells(*compare)
+    assert cells(*table) == [
+        ["Model", "Source", "CIDEr"],
+        ["Up-Down", "yours, 3 seeds", "101.0 ± 1.0"],
+        ["CAVP_scratch", "yours, 3 seeds", "105.0 ± 15.0"],
+        ["CAVP", "yours, 3 seeds", "120.3 ± 0.6†"],
+    ]
+    assert [row[2][-1] for row in cells(*table, "--baseline", "cavp")[1:]] == ["†", "0", "6"]
+    assert "no run of cavp_cloning" in command(*table, "--baseline", "cavp_cloning", fails=True)
+    for words in (table, compare):
+        latex = command(*words, "--format", "latex")
+        assert r"\textbf{120.3 $\pm$ 0.6$^\dagger$}" in latex
+        assert not any(text in latex for text in ("Source", str(tmp_path)))
+        assert "†" not in command(*words, "--format", "csv")
+    assert [row[0] for row in cells(*compare, "--names", "A", "B", "C")] == ["Model", "A", "B", "C"]
+    assert "a different name for each" in command(*compare, "--names", "A", "B", fails=True)
+
+
+def test_runs_with_one_label_are_named_by_their_folders(command, tmp_path):
+    for epochs, name in enumerate(("base", "ours", "a/run", "b/run"), 1):
+        fake_run(tmp_path, "cavp", 0, [1.0], {"xe.epochs": epochs}, name=name)
+    fake_run(tmp_path, "updown", 0, [1.0], {"label": "mine"})
+    labels = [system["label"] for system in json.loads(command("compare", tmp_path, "--json"))]
+    assert labels == ["run, a", "run, b", "base", "ours", "mine"]
+
+
+def test_runs_on_objects_never_stand_beside_the_papers_figures(command, tmp_path):
+    features = {"width": 2048, "source": {"backbone": "objects", "grid": 0}}
+    fake_run(tmp_path, "cavp", 0, [1.0], features=features)
+    for kind in ("markdown", "latex"):
+        table = command("table", "cavp_table1", tmp_path, "--format", kind)
+        assert "126.3" not in table
+        assert "labelled objects" in table
+        assert "labelled objects" in command("compare", tmp_path, "--format", kind)
+
+
+def test_the_interval_of_bleu_is_that_of_resampling_the_corpus():
+    random, words = np.random.RandomState(0), [*"abcdefgh"]
+    truths = [random.choice(words, random.randint(8, 14)) for _ in range(400)]
+    references = {str(index): [" ".join(truth)] for index, truth in enumerate(truths)}
+    sides = []
+    for errors in (0.2, 0.25):
+        texts = (
+            np.where(random.rand(len(t)) < errors, "z", t)[random.randint(3) :] for t in truths
+        )
+        captions = dict(zip(references, map(" ".join, texts), strict=True))
+        scores = official.score(captions, references, ["Bleu"])
+        assert bleu.corpus_score(scores.bleu_counts) == pytest.approx(scores.overall["Bleu_4"])
+        sides.append(np.array(scores.bleu_counts))
+    found = intervals.difference(*(bleu.shares(counts)[None] for counts in sides))
+    draws = [np.arange(400), *random.randint(400, size=(2000, 400))]
+    whole, *drawn = (bleu.corpus_score(sides[0][i]) - bleu.corpus_score(sides[1][i]) for i in draws)
+    assert found.mean == pytest.approx(whole)
+    assert found[1:] == pytest.approx(np.percentile(drawn, [2.5, 97.5]), abs=0.003)
+
+
+def test_the_fit_has_one_name_and_one_scale():
+    scores = {"CIDEr": 1.0, "SigLIP_cosine": 0.1042, "SigLIP2_cosine": 0.05}
+    assert official.score_cells({"a": scores}) == [
+        ["", "CIDEr", "Fit", "Fit (SigLIP 2)"],
+        ["a", "100.0", "0.104", "0.050"],
+    ]
 
 
 def test_naming_a_run_names_its_seeds(command, tmp_path):
@@ -378,15 +466,18 @@ def test_latex_fit_for_a_paper(command, tmp_path):
     fake_run(tmp_path, "cavp", 0, [1.2])
     fake_run(tmp_path, "cavp", 1, [1.4])
     text = command("table", "cavp_table3", tmp_path, "--format", "latex")
-    assert r"Model & Source & B@4 & M & R & C & S \\" in text
-    assert r"CAVP & paper & \textbf{38.6} & \textbf{28.3} & \textbf{58.5} & 126.3 &" in text
-    assert r"& \textbf{130.0 $\pm$ 14.1} &" in text
+    assert r"Model & B@4 & M & R & C & S \\" in text
+    assert r"CAVP (published) & \textbf{38.6} & \textbf{28.3} & \textbf{58.5} & 126.3 &" in text
+    assert r"CAVP & - & - & - & \textbf{130.0 $\pm$ 14.1} &" in text
+    assert "over 2 seeds" in text
+    assert "not yet run" not in text
     assert "\\caption{CAVP, Table 3: architectures.}\n\\label{tab:cavp-table-3-arch" in text
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="TeX is not installed")
 def test_latex_compiles(tmp_path):
     fake_run(tmp_path / "a_b%", "updown_caag", 0, [1.2], {"xe.epochs": 1})
+    fake_run(tmp_path / "a_b%", "caag_base", 0, [1.0])
     rows = [
         Row(r"[x] \stop & 5% #1 ~^_{<|>} -- $", "1.0"),
         Row("*", "2.0"),
@@ -395,7 +486,7 @@ def test_latex_compiles(tmp_path):
     tables = Table("Mine & yours", "CIDEr", rows), TABLES["caag_table1"], TABLES["caag_table3"]
     sheets = [sheet for table in tables for sheet in fill_from_runs(table, tmp_path)]
     text = formats.latex([*sheets, sheets[0]])
-    assert r"Ours$_{\lambda}$ & quoted" in text
+    assert r"Ours$_{\lambda}$ & \textbf{3.0}" in text
     preamble = r"\documentclass{article}\usepackage[margin=2cm]{geometry}\usepackage{booktabs}"
     (tmp_path / "paper.tex").write_text(f"{preamble}\\begin{{document}}\n{text}\\end{{document}}")
     words = "pdflatex", "-interaction=nonstopmode", "-halt-on-error", "-no-shell-escape", "paper"

@@ -4,6 +4,7 @@ Differences are from the first that is named. A run stands for all its seeds, wh
 """
 
 import argparse
+import logging
 import os
 from typing import TYPE_CHECKING
 
@@ -12,15 +13,19 @@ from cavp_jax.errors import UserError
 
 if TYPE_CHECKING:
     from cavp_jax.data.readers.entries import Entry
-    from cavp_jax.tables.systems import System, Trial
+    from cavp_jax.tables.sheets import Line
+    from cavp_jax.tables.systems import Trial
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "names",
+        "paths",
         nargs="+",
         metavar="RUN_OR_RESULTS",
         help="a run, RUN:xe, RUN:scst, a folder of runs, or a file of results",
+    )
+    parser.add_argument(
+        "--names", nargs="+", metavar="NAME", help="one for each row (default: the runs' labels)"
     )
     parser.add_argument("--split", default="test", choices=("train", "val", "test"))
     parser.add_argument("--out", metavar="FILE", help="also write a page.html or a figure.pdf")
@@ -37,7 +42,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="score everything on these (default: the runs' data)",
     )
-    parser.add_argument("--images", nargs="+", metavar="PATH", help="for --out and SigLIP")
+    parser.add_argument("--images", nargs="+", metavar="PATH", help="for --out and the fit")
     parser.add_argument(
         "--instances", nargs="+", metavar="FILE", help="COCO's instances_val2014.json, for CHAIR"
     )
@@ -55,7 +60,7 @@ def run(options: argparse.Namespace) -> None:
     from cavp_jax.metrics.chair import Chair
     from cavp_jax.report.compare import page, summary
     from cavp_jax.tables.formats import formatted
-    from cavp_jax.tables.systems import check_units, pool
+    from cavp_jax.tables.systems import check_units, names_of, pool
 
     suffix = os.path.splitext(options.out or "")[1].lower()
     if options.out and suffix not in (".html", ".pdf"):
@@ -69,6 +74,13 @@ def run(options: argparse.Namespace) -> None:
     trials, entries = _score(options)
     check_units(trials)
     systems = pool(trials)
+    names = options.names or names_of(systems)
+    if not len(systems) == len(names) == len(set(names)):
+        found = ", ".join(system[0].name for system in systems)
+        raise UserError(f"--names needs a different name for each of these, in order: {found}.")
+    lines = summary.lines_of(systems, names)
+    for name, system, *_ in lines:
+        logging.getLogger(__name__).info(f"{name}: {', '.join(trial.name for trial in system)}")
 
     images = trials[0].record["images"]
     texts = {key: [caption.raw for caption in entry.captions] for key, entry in entries.items()}
@@ -77,14 +89,14 @@ def run(options: argparse.Namespace) -> None:
         raise UserError("CHAIR needs every image's references. Give them with --references.")
     chair = Chair(options.instances, references, options.synonyms) if options.instances else None
     training = [text for key in entries if entries[key].split == "train" for text in texts[key]]
-    numbers = summary.summarize(systems, training, chair)
-    sheets = list(summary.sheets(systems, numbers))
+    numbers = summary.summarize(lines, training, chair)
+    sheets = list(summary.sheets(lines, numbers))
     if options.out:
         photos = _photos(options, trials, entries)
         if suffix == ".pdf":
-            content = _figure(options.show, systems, photos)
+            content = _figure(options.show, lines, references, photos)
         else:
-            content = page.page(systems, sheets, references, photos)
+            content = page.page(lines, sheets, references, photos)
         files.write_output(options.out, content)
     if options.json:
         common.print_json(numbers)
@@ -106,7 +118,7 @@ def _score(options: argparse.Namespace) -> "tuple[list[Trial], dict[str, Entry]]
     official.check_metrics(options.metrics, options.tokenizer or "auto")
     runs = {
         name: trials.trials_of_runs(name, options.split)
-        for name in options.names
+        for name in options.paths
         if not trials.is_results_file(name)
     }
     entries = {}
@@ -117,7 +129,7 @@ def _score(options: argparse.Namespace) -> "tuple[list[Trial], dict[str, Entry]]
         entries = {key: Entry(key, [*map(Caption, texts)]) for key, texts in references}
     hints = inputs.caption_hints(options, "result-")
     named = {}  # By name, so that a run which is named twice counts once.
-    for name in options.names:
+    for name in options.paths:
         for trial in runs.get(name, [Trial(name, {})]):
             if options.references or not trial.run:
                 trial = trials.unscored(trial, entries, hints, options.match_by)
@@ -130,14 +142,14 @@ def _score(options: argparse.Namespace) -> "tuple[list[Trial], dict[str, Entry]]
     return Scorer(texts, options.metrics, options.tokenizer, images)(found), entries
 
 
-def _figure(chosen: list[str] | None, systems: "list[System]", photos: dict) -> bytes:
+def _figure(chosen: list[str] | None, lines: "list[Line]", references: dict, photos: dict) -> bytes:
     """Returns the figure of the images that were chosen, by key or by their photographs' names."""
     from cavp_jax.report.compare.figure import figure
     from cavp_jax.report.compare.page import telling_images
 
-    images = systems[0][0].record["images"]
+    images = lines[0].system[0].record["images"]
     if not chosen:
-        orders = list(telling_images(systems).values())
+        orders = list(telling_images([line.system for line in lines]).values())
         chosen = (orders[-1] if orders else images)[:4]
     names = {os.fspath(photos[key]): key for key in images if key in photos}
     shown: list[str] = []
@@ -149,7 +161,7 @@ def _figure(chosen: list[str] | None, systems: "list[System]", photos: dict) -> 
                 f"--show {name} fits {len(found)} of the images. Name one, such as {images[0]}."
             )
         shown += found
-    return figure([system[0] for system in systems], shown, photos)
+    return figure(lines, shown, references, photos)
 
 
 def _photos(

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--references", nargs="+", metavar="FILE", help="in any caption format")
     parser.add_argument(
-        "--images", nargs="+", metavar="PATH", help="photographs, or folders, for SigLIP's cosine"
+        "--images", nargs="+", metavar="PATH", help="photographs, or folders, for the fit"
     )
     parser.add_argument(
         "--results", required=True, metavar="FILE", help="the same, such as [{image_id, caption}]"

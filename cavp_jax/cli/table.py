@@ -2,12 +2,22 @@
 
 import argparse
 
+from cavp_jax.cli import score
+
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", help="a table's config, such as cavp_table3")
     parser.add_argument("runs", metavar="RUNS_DIR", help="a folder with runs in it")
     parser.add_argument("--format", choices=("markdown", "latex", "csv"), default="markdown")
-    parser.add_argument(
+    score.add_tokenizer(parser)
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument(
+        "--baseline",
+        default="",
+        metavar="ROW",
+        help="mark differences from it (default: the first)",
+    )
+    either.add_argument(
         "--compare", nargs=2, metavar="ROW", help="print two rows' difference, with an interval"
     )
 
@@ -19,7 +29,8 @@ def run(options: argparse.Namespace) -> None:
 
     table = load_table(options.name)
     if options.compare:
-        sheets = compare_rows(table, options.runs, *options.compare)
+        first, second = options.compare
+        sheets = compare_rows(table, options.runs, first, second, options.tokenizer)
     else:
-        sheets = fill_from_runs(table, options.runs)
+        sheets = fill_from_runs(table, options.runs, options.baseline, options.tokenizer)
     print(formatted(sheets, options.format), end="")

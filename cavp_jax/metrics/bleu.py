@@ -36,6 +36,16 @@ def corpus_score(counts: Counts) -> float:
     return float(_score(_with_totals(counts).sum(0)))
 
 
+def shares(counts: Counts) -> Float[np.ndarray, " images"]:
+    """Returns the jackknife's pseudo-values: a number for each image, whose mean is BLEU-4.
+
+    They vary as the images' effects on the score do, so a mean's interval serves for BLEU too.
+    """
+    rows = _with_totals(counts)
+    without_each = _score(rows.sum(0) - rows)
+    return _score(rows.sum(0)) + (len(rows) - 1) * (without_each.mean() - without_each)
+
+
 def _with_totals(counts: Counts) -> Float[np.ndarray, "images 10"]:
     """Appends each caption's numbers of 1-grams to 4-grams."""
     rows = np.array(counts, float)

@@ -157,8 +157,8 @@ def _read_instances(
                 held[str(annotation["image_id"])].add(names[annotation["category_id"]])
             entries = {}
             for image in document["images"]:
-                own = [str(image[field]) for field in ("id", "file_name") if field in image]
-                entries[own[0]] = Entry(own[0], [], names=[*map(name_of, own)])
+                ids = [str(image[field]) for field in ("id", "file_name") if field in image]
+                entries[ids[0]] = Entry(ids[0], [], names=[*map(name_of, ids)])
         categories.update(names.values())
         found = Images(entries).find_all(wanted, path)
         present |= {key: held[image] for key, image in zip(keys, found, strict=True) if image}

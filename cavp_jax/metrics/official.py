@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from cavp_jax import plugins
 from cavp_jax.data.text import Units, split_sentences, tokenize, units_of
 from cavp_jax.errors import UserError, abbreviate
-from cavp_jax.metrics import java, plugin
+from cavp_jax.metrics import display, java, plugin
 from cavp_jax.metrics.cautions import cautions
 from cavp_jax.metrics.language import language_of
 from cavp_jax.metrics.tokens import Tokenized, Tokenizer, tokenized
@@ -18,7 +19,7 @@ from cavp_jax.metrics.tokens import Tokenized, Tokenizer, tokenized
 log = logging.getLogger(__name__)
 
 METRICS = ("Bleu", "METEOR", "ROUGE_L", "CIDEr", "SPICE")
-FIT = "SigLIP"  # The cosine of a caption and its image. It needs no references.
+FIT = "fit"  # The cosine of a caption's SigLIP embedding and its image's. It needs no references.
 _ENGLISH_ONLY = ("METEOR", "SPICE")
 _OTHER_SCRIPT = "it is made for English, and the references are in another script"
 
@@ -39,8 +40,11 @@ class Scores:
 
 
 def metric_of(score: str) -> str:
-    """Returns the metric that gives a score, such as Bleu for Bleu_4."""
-    if score.startswith(FIT) and score.endswith("_cosine"):
+    """Returns the metric that gives a score, such as Bleu for Bleu_4.
+
+    Stored configs call the fit SigLIP, and its scores' keys are such as SigLIP_cosine.
+    """
+    if re.fullmatch(r"SigLIP(\w*_cosine)?", score):
         return FIT
     return score.partition("_")[0] if score.startswith(("Bleu_", "SPICE_")) else score
 
@@ -55,7 +59,7 @@ def check_metrics(metrics: Iterable[str], tokenizer: Tokenizer = "auto") -> None
     for metric in metrics:
         if "." in metric:
             plugins.load_function(metric, "evaluation.metrics")
-        elif metric not in (*METRICS, FIT):
+        elif metric not in METRICS and metric_of(metric) != FIT:
             raise UserError(
                 f"Unknown metric {metric}. Choose from {', '.join(METRICS)} and {FIT}, or give a "
                 "dotted name of your own."
@@ -116,10 +120,12 @@ def _other_scores(
     """Returns the name of `FIT`'s or a plug-in's column, and each image's score."""
     keys = list(results)
     captions = list(results.values())
-    if metric == FIT:
+    if metric_of(metric) == FIT:
         name, fits = images.fit(keys, captions)
-        if name == f"{FIT}_cosine" and not language_of(captions).is_english:
-            log.warning(f"{name}: made for English, so of little worth here. SigLIP 2 reads more.")
+        if name == "SigLIP_cosine" and not language_of(captions).is_english:
+            log.warning(
+                "The fit is made for English, so of little worth here. SigLIP 2 reads more."
+            )
         return name, fits
     offers = {
         "keys": lambda: keys,
@@ -233,18 +239,13 @@ def paragraph_statistics(paragraphs: Iterable[str]) -> dict[str, float]:
 
 
 def score_cells(rows: Mapping[str, Mapping[str, float]]) -> list[list[str]]:
-    """Formats a table, the header first. Scores are multiplied by 100, and lengths are not."""
+    """Formats a table, the header first."""
     names = list(dict.fromkeys(name for scores in rows.values() for name in scores))
-
-    def cell(scores: Mapping[str, float], name: str) -> str:
-        scale = 1 if name in ("Words", "Sentences") else 100
-        return f"{scale * scores[name]:.1f}" if name in scores else "-"
-
-    body = [[label, *(cell(scores, name) for name in names)] for label, scores in rows.items()]
-    return [["", *names], *body]
+    body = [[row, *(display.cell(name, [rows[row].get(name)]) for name in names)] for row in rows]
+    return [["", *map(display.heading, names)], *body]
 
 
-def units_note(units: str) -> str:
+def units_note(units: str | None) -> str:
     return "Scored on characters, not words." if units == "characters" else ""
 
 

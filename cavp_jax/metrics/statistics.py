@@ -15,14 +15,14 @@ def caption_statistics(
 ) -> dict[str, float]:
     """Computes the statistics. `training` is `sentences_of` the training captions, if known."""
     tokens = [tokenize(caption, units) for caption in captions]
-    used = {token for own in tokens for token in own} - {UNKNOWN.lower()}
-    bad_endings = sum(not own or own[-1] in BAD_ENDINGS for own in tokens)
+    used = {token for text in tokens for token in text} - {UNKNOWN.lower()}
+    bad_endings = sum(not text or text[-1] in BAD_ENDINGS for text in tokens)
     found = {
         "Length": sum(map(len, tokens)) / len(tokens),
         "Vocabulary": len(used),
         "Bad endings %": 100 * bad_endings / len(tokens),
     }
     if training:
-        new = sum(" ".join(own) not in training for own in tokens)
+        new = sum(" ".join(text) not in training for text in tokens)
         found["Not in training %"] = 100 * new / len(tokens)
     return found

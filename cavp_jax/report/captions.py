@@ -4,15 +4,14 @@ import logging
 from collections.abc import Sequence
 
 from cavp_jax.errors import UserError
-from cavp_jax.metrics import official
 from cavp_jax.tables.systems import Trial, dataset_of
 from cavp_jax.vision.scored_images import ScoredImages
 
 
 def marked_captions(trial: Trial, keys: Sequence[str]) -> dict[str, str]:
     """Returns the trial's captions of these images."""
-    doubtful = set(trial.record.get("doubtful", ()))
-    if trial.run and trial.run.settings.decode.fit_weight:
+    doubtful = set(trial.record.get("doubtful") or ())
+    if trial.record.get("doubtful") is None and trial.run and trial.run.settings.decode.fit_weight:
         try:
             fits = zip(keys, _fits(trial, keys), strict=True)
             doubtful |= {key for key, fit in fits if fit < trial.run.settings.decode.least_fit}
@@ -22,9 +21,7 @@ def marked_captions(trial: Trial, keys: Sequence[str]) -> dict[str, str]:
 
 
 def _fits(trial: Trial, keys: Sequence[str]) -> Sequence[float]:
-    for name in trial.record.get("per_image", ()):
-        if official.metric_of(name) == official.FIT:
-            return [*map(trial.per_image(name).__getitem__, keys)]
+    """Computes the fits, for scores that were stored without the list of doubtful captions."""
     dataset = dataset_of(trial.run)
     if not dataset:
         raise UserError(f"The data of {trial.name} is gone.")

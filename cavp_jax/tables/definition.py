@@ -31,14 +31,16 @@ _DEPARTURES = (
     Departure("model.word_context", "sentences", "words attend to earlier words, unlike Eq. 17"),
 )
 LITERAL = "_literal"  # After a row's name, this names its twin that has no departure.
+TO_THE_LETTER = ", to the letter"  # After its title.
 
 
 def departures(fields: Mapping[str, Any]) -> list[Departure]:
     """Returns the ways in which a config, given by dotted field, is not its paper's method."""
     return [
-        own
-        for own in _DEPARTURES
-        if fields.get(own.field, own.literal) != own.literal and fields.get(own.needs, True)
+        departure
+        for departure in _DEPARTURES
+        if fields.get(departure.field, departure.literal) != departure.literal
+        and fields.get(departure.needs, True)
     ]
 
 
@@ -87,7 +89,7 @@ class Table:
                     f"Row({row.title!r}, name={row.name!r}, layers=[...])."
                 )
             if row.name and any(
-                own.name == row.name and own.layers != row.layers for own in self.rows
+                other.name == row.name and other.layers != row.layers for other in self.rows
             ):
                 raise UserError(f"Two rows are named {row.name}. Give each a name of its own.")
 
@@ -103,11 +105,13 @@ class Table:
         """
         for row in self.rows:
             if row.name == name:
-                return make_config(self.recipe, *row.layers, {"label": name, "xe.shared": True})
+                names = {"label": name, "title": row.title, "xe.shared": True}
+                return make_config(self.recipe, *row.layers, names)
         if name.removesuffix(LITERAL) in self.names:
             config = self.config(name.removesuffix(LITERAL))
-            if literal := {own.field: own.literal for own in departures(dict(flatten(config)))}:
-                return make_config(config, literal, {"label": name})
+            if literal := {field: value for field, value, *_ in departures(dict(flatten(config)))}:
+                title = config.title + TO_THE_LETTER
+                return make_config(config, literal, {"label": name, "title": title})
         raise UserError(
             "Name a row after a colon, as in TABLE:ROW, or train them all with TABLE:all. "
             f"Rows: {', '.join(self.names)}."

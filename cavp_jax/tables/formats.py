@@ -5,12 +5,12 @@ import csv
 import io
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import numpy as np
 from tabulate import tabulate
 
+SIGNIFICANT = "†"  # After a score. CSV leaves it out, so that its cells stay numbers.
 # The papers' abbreviations.
 _METRICS = {f"Bleu_{n}": f"B@{n}" for n in range(1, 5)}
 _METRICS |= {"METEOR": "M", "ROUGE_L": "R", "CIDEr": "C", "SPICE": "S"}
@@ -25,6 +25,7 @@ _LATEX = str.maketrans(
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
         "±": r"$\pm$",
+        SIGNIFICANT: r"$^\dagger$",
     }
 )
 
@@ -36,19 +37,12 @@ class Sheet(NamedTuple):
     cells: list[list[str]]  # The header first.
     notes: list[str]
     data: str = ""  # The folder of the data that its runs were trained on.
-    latex: Mapping[str, str] = {}  # The LaTeX to write in place of a first column's text.
+    # In a table of scores, each row's name as LaTeX, to stand for its Model and Source columns.
+    latex: Sequence[str] = ()
 
     @property
     def full_title(self) -> str:
         return f"{self.title}, on {self.data}" if self.data else self.title
-
-
-def mean_and_deviation(values: list[float | None]) -> str:
-    """Returns the cell for one value from each seed, or - if a seed has none."""
-    known = [value for value in values if value is not None]
-    if len(known) < len(values):
-        return "-"
-    return f"{np.mean(known):.1f}" + (f" ± {np.std(known, ddof=1):.1f}" if len(known) > 1 else "")
 
 
 def markdown(sheet: Sheet) -> str:
@@ -75,19 +69,20 @@ def latex(sheets: Iterable[Sheet]) -> str:
 
 def _latex_table(sheet: Sheet, label: str) -> str:
     header, *rows = sheet.cells
-    cells = [[sheet.latex.get(row[0]) or _escape(row[0]), *map(_escape, row[1:])] for row in rows]
+    cells = [[*map(escape_latex, row)] for row in rows]
+    if sheet.latex:
+        header = [header[0], *header[2:]]
+        cells = [[name, *row[2:]] for name, row in zip(sheet.latex, cells, strict=True) if name]
     for column, name in enumerate(header):
-        for index in _best(name, [row[column] for row in rows]):
+        for index in _best(name, [row[column] for row in cells]):
             cells[index][column] = rf"\textbf{{{cells[index][column]}}}"
-    alignment = "".join(
-        "l" if name in ("", "Model", "Source", "Metric", "Field") else "r" for name in header
-    )
+    alignment = "".join("l" if name in ("Model", "Metric", "Field") else "r" for name in header)
     is_wide = len(header) > 10
     environment = "table*" if is_wide else "table"
     stop = "" if re.search(r"[.?!…。？！][\"'”’)]*\s*$", sheet.title) else "."
     lines = [
         rf"\begin{{{environment}}}  % {' '.join(sheet.full_title.split())}",
-        rf"\caption{{{_escape(sheet.title)}{stop}}}",
+        rf"\caption{{{escape_latex(sheet.title)}{stop}}}",
         rf"\label{{tab:{label}}}",
         r"\centering\scriptsize\setlength{\tabcolsep}{2pt}" if is_wide else r"\centering\small",
         rf"\begin{{tabular}}{{{alignment}}}",
@@ -98,7 +93,7 @@ def _latex_table(sheet: Sheet, label: str) -> str:
         r"\bottomrule",
         r"\end{tabular}",
         *(
-            rf"\par\smallskip{{\footnotesize\raggedright {_escape(note)}\par}}"
+            rf"\par\smallskip{{\footnotesize\raggedright {escape_latex(note)}\par}}"
             for note in sheet.notes
         ),
         rf"\end{{{environment}}}",
@@ -106,7 +101,7 @@ def _latex_table(sheet: Sheet, label: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _escape(text: str) -> str:
+def escape_latex(text: str) -> str:
     """Returns LaTeX that prints this text."""
     escaped = " ".join(text.split()).translate(_LATEX)
     escaped = re.sub(r"-(?=-)", "-{}", escaped)  # Two hyphens would make a dash.
@@ -117,9 +112,9 @@ def _latex_heading(name: str) -> str:
     """Returns a column's name as the papers abbreviate it, over any count of references."""
     metric, _, references = name.partition("/")
     if metric not in _METRICS:
-        return _escape(name)
+        return escape_latex(name)
     return (
-        rf"\shortstack{{{_METRICS[metric]}\\{_escape(references)}}}"
+        rf"\shortstack{{{_METRICS[metric]}\\{escape_latex(references)}}}"
         if references
         else _METRICS[metric]
     )
@@ -129,7 +124,7 @@ def _best(name: str, cells: list[str]) -> list[int]:
     """Returns the rows with the highest mean in a metric's column, if it has several figures."""
     means = {i: re.match(r"\d+(\.\d+)?", cell) for i, cell in enumerate(cells)}
     known = {i: float(found[0]) for i, found in means.items() if found}
-    if name.partition("/")[0] not in _METRICS or len(known) < 2:
+    if not (name.partition("/")[0] in _METRICS or name.startswith("Fit")) or len(known) < 2:
         return []
     return [i for i, mean in known.items() if mean == max(known.values())]
 
@@ -145,7 +140,8 @@ def comma_separated(sheet: Sheet) -> str:
     text = io.StringIO()
     header, *rows = sheet.cells
     lines = [["Table", *header], *([sheet.full_title, *row] for row in rows)]
-    csv.writer(text, lineterminator="\n").writerows([map(defuse, line) for line in lines])
+    cells = ([defuse(cell.removesuffix(SIGNIFICANT)) for cell in line] for line in lines)
+    csv.writer(text, lineterminator="\n").writerows(cells)
     return text.getvalue()
 
 
@@ -159,5 +155,6 @@ def formatted(sheets: Iterable[Sheet], kind: str) -> str:
     for sheet in sheets:
         parts.append(comma_separated(sheet))
         for note in sheet.notes:
-            logging.getLogger(__name__).info(note)
+            if not note.startswith(SIGNIFICANT):
+                logging.getLogger(__name__).info(note)
     return "\ufeff" + "\n".join(parts)  # Without a byte-order mark, Excel garbles "±".

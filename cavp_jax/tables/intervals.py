@@ -22,10 +22,6 @@ class Difference(NamedTuple):
             return "better"
         return "worse" if self.high < 0 else "unclear"
 
-    def cells(self) -> list[str]:
-        """Returns the difference and the interval as a table shows them, times 100."""
-        return [f"{100 * self.mean:+.1f}", f"{100 * self.low:+.1f} to {100 * self.high:+.1f}"]
-
 
 def difference(first: Scores, second: Scores) -> Difference:
     """Returns the first's mean minus the second's.

@@ -1,12 +1,14 @@
 """Runs' scored captions, pooled over their seeds. `table` and `compare` both pool them here."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import logging
 import os
+import pathlib
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from etils import epath
 from cavp_jax import files
 from cavp_jax.data.dataset import Dataset
 from cavp_jax.errors import UserError, abbreviate
+from cavp_jax.metrics import bleu
 from cavp_jax.runs.locate import runs_in
 from cavp_jax.runs.run import Run, is_run
 from cavp_jax.tables import intervals
@@ -30,6 +33,7 @@ class Trial:
     """One set of scored captions: a run's, or those in a file of results.
 
     Attributes:
+        name: Its path, for messages. `names_of` gives the names that tables show.
         record: As in a run's scores/. Each metric's `per_image` list is in the order of `images`.
         phase: The phase whose weights were asked for, or "" for those that the run captions with.
     """
@@ -144,18 +148,41 @@ def _is_another_seed(trial: Trial, other: Trial) -> bool:
     return trial.identity == other.identity and trial.run.settings.seed != other.run.settings.seed
 
 
+def names_of(systems: Sequence[System]) -> list[str]:
+    """Names each system by its row's title or its label. Namesakes get their folders' names."""
+    has_phases = len({system[0].phase for system in systems if system[0].run}) > 1
+    choices = [_names(system[0], has_phases) for system in systems]
+    while True:
+        counts = collections.Counter(names[0] for names in choices)
+        clashing = [names for names in choices if counts[names[0]] > 1 and names[1:]]
+        if not clashing:
+            firsts = enumerate((names[0] for names in choices), 1)
+            return [name if counts[name] == 1 else f"{name} ({place})" for place, name in firsts]
+        for names in clashing:
+            del names[0]
+
+
+def _names(trial: Trial, with_phase: bool) -> list[str]:
+    """Returns what a trial may be called, the best name first."""
+    path = pathlib.PurePath(files.absolute(trial.run.folder if trial.run else trial.name))
+    name = _SEED.sub("", path.name) if trial.run else path.stem
+    labels = (trial.run.settings.title, trial.run.settings.label) if trial.run else ()
+    suffix = f" ({trial.phase})" if with_phase and trial.phase else ""
+    return [text + suffix for text in (*labels, name, f"{name}, {path.parent.name}") if text]
+
+
 def differing_keys(trials: Iterable[Trial]) -> list[str]:
     """Returns the keys of `identity` on which the runs among the trials disagree."""
     identities = [trial.identity for trial in trials if trial.run]
     keys = sorted({key for identity in identities for key in identity})
-    return [k for k in keys if any(own.get(k) != identities[0].get(k) for own in identities)]
+    return [k for k in keys if any(other.get(k) != identities[0].get(k) for other in identities)]
 
 
 def check_units(trials: Sequence[Trial]) -> None:
     """Refuses trials that were scored in different units."""
     first = trials[0]
     for trial in trials[1:]:
-        if trial.record["units"] != first.record["units"]:
+        if len({trial.record.get("units"), first.record.get("units")} - {None}) > 1:
             raise UserError(
                 f"{first.name} is scored on {first.record['units']} and {trial.name} on "
                 f"{trial.record['units']}. Give both with spaces between words, or both without."
@@ -165,29 +192,40 @@ def check_units(trials: Sequence[Trial]) -> None:
 def scores_by_seed(system: System, metric: str, images: Sequence[str]) -> intervals.Scores:
     """Returns each seed's score for each of these images."""
     by_seed = [trial.per_image(metric) for trial in system]
-    return np.array([[own[image] for image in images] for own in by_seed])
+    return np.array([[scores[image] for image in images] for scores in by_seed])
 
 
-def differences(system: System, baseline: System) -> dict[str, intervals.Difference]:
-    """Returns the system's scores minus the baseline's, for the metrics that are image means."""
+def differences(
+    system: System, baseline: System, among: Container[str] | None = None
+) -> dict[str, intervals.Difference]:
+    """Returns the system's scores minus the baseline's, for those that have an interval."""
     check_units(system + baseline)
-    images = baseline[0].record["images"]
-    return {
-        metric: intervals.difference(
-            scores_by_seed(system, metric, images), scores_by_seed(baseline, metric, images)
-        )
-        for metric in sorted(baseline[0].record["per_image"])
-        if not metric.startswith(_NO_MEANS_OVER_IMAGES)
-        and all(metric in trial.record["per_image"] for trial in system + baseline)
-    }
+    sides = [[_shares(trial) for trial in side] for side in (system, baseline)]
+    found = {}
+    for metric, images in sides[1][0].items():
+        is_shared = all(t.get(metric, {}).keys() == images.keys() for side in sides for t in side)
+        if is_shared and (among is None or metric in among):
+            scores = ([[trial[metric][key] for key in images] for trial in side] for side in sides)
+            found[metric] = intervals.difference(*map(np.array, scores))
+    return found
+
+
+def _shares(trial: Trial) -> dict[str, dict[str, float]]:
+    """Returns a number for each image, whose mean is the score, for the scores that have such."""
+    names = trial.record.get("per_image", ())
+    shares = {n: trial.per_image(n) for n in names if not n.startswith(_NO_MEANS_OVER_IMAGES)}
+    if "Bleu_4" in names and (counts := trial.record.get("bleu_counts")):
+        return {
+            "Bleu_4": dict(zip(trial.record["images"], bleu.shares(counts), strict=True))
+        } | shares
+    return shares
 
 
 def interval_note(systems: Sequence[System]) -> str:
     """Returns a sentence that says what the intervals among these systems cover."""
     if all(len(system) > 1 for system in systems):
         return "The intervals cover seeds and images."
-    can_train = any(len(system) == 1 and system[0].run for system in systems)
     return (
         "Where a side has only one seed, the interval covers the images alone, and another seed "
-        "may well fall outside it." + " Train with --seeds 0 1 2." * can_train
+        "may well fall outside it."
     )

@@ -1,8 +1,8 @@
-"""The comparison as a figure for a paper: photographs, with each system's caption beneath."""
+"""A figure for a paper: photographs, with a reference and each system's caption."""
 
 import io
+import itertools
 import math
-import os
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,8 +15,9 @@ from cavp_jax import files
 from cavp_jax.errors import UserError
 from cavp_jax.report.captions import marked_captions
 from cavp_jax.report.pictures import COLOURS, thumbnail
-from cavp_jax.tables.systems import Trial
+from cavp_jax.tables.sheets import Line
 
+_GREY = "#555555"
 _COLUMNS = 4
 _PANEL = 1.75  # A photograph's room, in inches. Four fill a two-column page.
 _LINE = 0.125  # Inches for a line of text.
@@ -24,15 +25,27 @@ _LETTERS = 29  # On a line.
 
 
 def figure(
-    trials: Sequence[Trial], images: Sequence[str], photos: Mapping[str, files.PathLike]
+    rows_of_table: Sequence[Line],
+    images: Sequence[str],
+    references: Mapping[str, Sequence[str]],
+    photos: Mapping[str, files.PathLike],
 ) -> bytes:
-    """Returns a PDF of these images. `photos` has each image's photograph."""
-    names = [os.path.basename(trial.name).removesuffix(".json") for trial in trials]
-    if len(set(names)) < len(names):
-        names = [trial.name for trial in trials]
-    captions = [marked_captions(trial, images) for trial in trials]
-    width = _LETTERS if trials[0].record["units"] == "words" else _LETTERS // 2
-    texts = [_lines(names, [texts[image] for texts in captions], width) for image in images]
+    """Returns a PDF of these images. `references` and `photos` are by image."""
+    known = {image: references[image][0] for image in images if references.get(image)}
+    writers = [("Reference", known, _GREY)] + [
+        (name, marked_captions(system[0], images), colour)
+        for (name, system, *_), colour in zip(rows_of_table, itertools.cycle(COLOURS))
+    ]
+    width = _LETTERS // (1 if rows_of_table[0].system[0].record["units"] == "words" else 2)
+    texts = [
+        [
+            (line, colour)
+            for name, captions, colour in writers
+            if image in captions
+            for line in textwrap.wrap(f"{name}: {captions[image]}", width)
+        ]
+        for image in images
+    ]
     text_height = _LINE * (max(map(len, texts)) + 1)
     columns = min(len(images), _COLUMNS)
     rows = math.ceil(len(images) / columns)
@@ -67,12 +80,3 @@ def figure(
         content = io.BytesIO()
         canvas.savefig(content, format="pdf", bbox_inches="tight", pad_inches=0.02)
     return content.getvalue()
-
-
-def _lines(names: Sequence[str], captions: Sequence[str], width: int) -> list[tuple[str, str]]:
-    """Returns the lines under one photograph, each with its system's colour."""
-    return [
-        (line, COLOURS[index % len(COLOURS)])
-        for index, (name, caption) in enumerate(zip(names, captions, strict=True))
-        for line in textwrap.wrap(f"{name}: {caption}", width)
-    ]

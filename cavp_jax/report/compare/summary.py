@@ -3,31 +3,35 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from cavp_jax.metrics import display
 from cavp_jax.metrics.chair import Chair
-from cavp_jax.metrics.official import units_note
 from cavp_jax.metrics.statistics import caption_statistics, sentences_of
-from cavp_jax.tables.formats import Sheet, mean_and_deviation
-from cavp_jax.tables.intervals import Difference
-from cavp_jax.tables.systems import (
-    System,
-    Trial,
-    dataset_of,
-    differences,
-    differing_keys,
-    interval_note,
-)
+from cavp_jax.tables.formats import Sheet
+from cavp_jax.tables.sheets import Line, differences_sheet, scores_sheet
+from cavp_jax.tables.systems import System, Trial, dataset_of, differences, differing_keys
 
 Summary = list[dict[str, Any]]  # What `compare --json` prints: an object for each system.
 
-_NOT_SCORES = ("Words", "Sentences")
+
+def lines_of(systems: Sequence[System], names: Sequence[str]) -> list[Line]:
+    """Returns the table's lines, with a footnote where earlier weights stand for a run."""
+    lines = []
+    for system, name in zip(systems, names, strict=True):
+        runs = [trial.run for trial in system if trial.run and not trial.phase]
+        earlier = [run.default_phase for run in runs if run.default_phase != run.final_phase]
+        which = f"In {len(earlier)} of {len(runs)} seeds, the" if len(runs) > 1 else "The"
+        note = f"{which} {' or '.join(dict.fromkeys(earlier))} weights, which validated best."
+        lines.append(Line(name, system, footnotes=[note] if earlier else []))
+    return lines
 
 
-def summarize(systems: Sequence[System], training: Sequence[str], chair: Chair | None) -> Summary:
+def summarize(lines: Sequence[Line], training: Sequence[str], chair: Chair | None) -> Summary:
     """Returns each system's scores and statistics, and its differences from the first system.
 
     Args:
         training: The training captions, for the systems that have no data of their own.
     """
+    systems = [line.system for line in lines]
     units = systems[0][0].record["units"]
     sentences = {"": sentences_of(training, units)}  # The training captions, by data.
 
@@ -35,7 +39,7 @@ def summarize(systems: Sequence[System], training: Sequence[str], chair: Chair |
         dataset = dataset_of(trial.run)
         fingerprint = dataset.manifest["fingerprint"] if dataset else ""
         if dataset and fingerprint not in sentences:
-            texts = (text for own in dataset.references("train").values() for text in own)
+            texts = (text for group in dataset.references("train").values() for text in group)
             sentences[fingerprint] = sentences_of(texts, units)
         captions = trial.record["captions"]
         found = caption_statistics(captions.values(), units, sentences[fingerprint])
@@ -43,15 +47,16 @@ def summarize(systems: Sequence[System], training: Sequence[str], chair: Chair |
 
     differing = differing_keys(system[0] for system in systems)
     summary = []
-    for system in systems:
+    for name, system, *_ in lines:
         minus = {} if system is systems[0] else differences(system, systems[0])
         summary.append(
             {
                 "name": system[0].name,
+                "label": name,
                 "pools": [trial.name for trial in system],
                 "units": units,
                 "scores": [trial.record["scores"] for trial in system],
-                "minus_the_first": {metric: own._asdict() for metric, own in minus.items()},
+                "minus_the_first": {metric: minus[metric]._asdict() for metric in minus},
                 "statistics": [statistics(trial) for trial in system],
                 "config": {k: v for k, v in system[0].identity.items() if k in differing},
             }
@@ -59,45 +64,23 @@ def summarize(systems: Sequence[System], training: Sequence[str], chair: Chair |
     return summary
 
 
-def sheets(systems: Sequence[System], summary: Summary) -> Iterator[Sheet]:
+def sheets(lines: Sequence[Line], summary: Summary) -> Iterator[Sheet]:
     """Yields the tables of the comparison."""
-    yield _over_seeds("Scores", summary, "scores", list(_score_notes(systems)))
-    cells = [["", "Metric", "Difference", "95% interval", "Verdict"]]
-    for own in summary:
-        for metric, values in own["minus_the_first"].items():
-            difference = Difference(**values)
-            cells.append([own["name"], metric, *difference.cells(), difference.verdict])
-    if cells[1:]:
-        notes = [f"The first is {summary[0]['name']}.", interval_note(systems)]
-        yield Sheet("Minus the first", cells, notes)
-    yield _over_seeds("The captions", summary, "statistics", [])
-    runs = [own for own in summary if own["config"]]
-    if fields := sorted({field for own in runs for field in own["config"]}):
-        rows = [[field, *(str(own["config"].get(field, "-")) for own in runs)] for field in fields]
-        yield Sheet("What differs", [["Field", *(own["name"] for own in runs)], *rows], [])
 
+    def columns(part: str) -> list[str]:
+        return list(dict.fromkeys(key for row in summary for seed in row[part] for key in seed))
 
-def _over_seeds(title: str, summary: Summary, part: str, notes: list[str]) -> Sheet:
-    """Returns the mean and deviation of one `part` of the summary: scores or statistics."""
-    columns = list(dict.fromkeys(name for own in summary for seed in own[part] for name in seed))
-
-    def cell(seeds: list[dict[str, float]], column: str) -> str:
-        scale = 100 if part == "scores" and column not in _NOT_SCORES else 1
-        return mean_and_deviation([scale * own[column] if column in own else None for own in seeds])
-
-    rows = [
-        [own["name"], str(len(own["pools"])), *(cell(own[part], column) for column in columns)]
-        for own in summary
-    ]
-    return Sheet(title, [["", "Seeds", *columns], *rows], notes)
-
-
-def _score_notes(systems: Sequence[System]) -> Iterator[str]:
-    for system in systems:
-        if len(system) > 1:
-            yield f"{system[0].name} pools {', '.join(trial.name for trial in system)}."
-        for trial in system:
-            if trial.run and not trial.phase and trial.run.default_phase != trial.run.final_phase:
-                yield f"{trial.name}: its {trial.run.default_phase} weights validated best."
-    if note := units_note(systems[0][0].record["units"]):
-        yield note
+    yield scores_sheet("Scores", columns("scores"), lines, lines[0])
+    if any(row["minus_the_first"] for row in summary):
+        yield differences_sheet(lines[1:], lines[0])
+    cells = [["Model", *columns("statistics")]]
+    for row in summary:
+        figures = (
+            display.cell(c, [seed.get(c) for seed in row["statistics"]]) for c in cells[0][1:]
+        )
+        cells.append([row["label"], *figures])
+    yield Sheet("The captions", cells, [])
+    runs = [row for row in summary if row["config"]]
+    if fields := sorted({field for run in runs for field in run["config"]}):
+        rows = [[field, *(str(run["config"].get(field, "-")) for run in runs)] for field in fields]
+        yield Sheet("What differs", [["Field", *(run["label"] for run in runs)], *rows], [])

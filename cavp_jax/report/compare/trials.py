@@ -46,8 +46,8 @@ def shared_dataset(trials: Sequence[Trial], split: str) -> Dataset | None:
         fingerprint = trial.identity["data"]
         names[fingerprint] = trial.name
         datasets[fingerprint] = datasets.get(fingerprint) or dataset_of(trial.run)
-    references = [own and own.references(split) for own in datasets.values()]
-    if not all(own and own == references[0] for own in references[1:]):
+    references = [found and found.references(split) for found in datasets.values()]
+    if not all(other and other == references[0] for other in references[1:]):
         raise UserError(
             f"{' and '.join(names.values())} were scored on different data, whose references "
             "differ or are gone. Give the ones to score them all on with --references."

@@ -1,0 +1,124 @@
+"""The tables of scores and of differences, which `table` and `compare` both print."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from cavp_jax.data.objects import are_objects
+from cavp_jax.metrics import display, official
+from cavp_jax.tables import systems
+from cavp_jax.tables.definition import departures
+from cavp_jax.tables.formats import SIGNIFICANT, Sheet, escape_latex
+from cavp_jax.tables.systems import System
+
+
+class Line(NamedTuple):
+    """A line of a table of scores: a system's, or figures that are not ours.
+
+    Attributes:
+        source: Where the figures are from, if there is no system.
+        latex: The name as LaTeX, if that is more than its text.
+    """
+
+    name: str
+    system: System = []
+    source: str = ""
+    figures: Sequence[str] = ()
+    footnotes: Sequence[str] = ()
+    latex: str = ""
+
+
+def scores_sheet(
+    title: str, columns: Sequence[str], lines: Sequence[Line], baseline: Line | None
+) -> Sheet:
+    """Returns each line's scores, with marks on those that differ from the baseline's."""
+    cells = [["Model", "Source", *map(display.heading, columns)]]
+    latex = []
+    footnotes: dict[str, int] = {}
+    tested: dict[str, None] = {}
+    for line in lines:
+        figures = [*line.figures, *["-"] * len(columns)][: len(columns)]
+        if line.system:
+            values = [
+                trial.record["scores"] | trial.record.get("cost", {}) for trial in line.system
+            ]
+            figures = [display.cell(name, [seed.get(name) for seed in values]) for name in columns]
+        if line.system and baseline and line is not baseline:
+            for name, found in systems.differences(line.system, baseline.system, columns).items():
+                figures[columns.index(name)] += SIGNIFICANT * (found.verdict != "unclear")
+                tested[display.heading(name)] = None
+        numbers = [footnotes.setdefault(text, len(footnotes) + 1) for text in line.footnotes]
+        cells.append([line.name, _source(line) + "".join(f" [{n}]" for n in numbers), *figures])
+        latex.append(_latex_name(line, numbers, lines))
+    trained = [line for line in lines if line.system]
+    notes = list(_notes(trained))
+    if tested and baseline:
+        notes.append(
+            f"{SIGNIFICANT} The 95% interval of the difference from {baseline.name} excludes 0 "
+            f"(tested: {', '.join(tested)}). {systems.interval_note([t.system for t in trained])}"
+        )
+    notes += [f"[{number}] {text}" for text, number in footnotes.items()]
+    return Sheet(title, cells, notes, latex=latex)
+
+
+def differences_sheet(lines: Sequence[Line], baseline: Line) -> Sheet:
+    """Returns each line's scores minus the baseline's, with their intervals."""
+    cells = [["Model", "Metric", "Difference", "95% interval", "Verdict"]]
+    for line in lines:
+        for name, found in systems.differences(line.system, baseline.system).items():
+            mean, low, high = (display.number(name, value, sign="+") for value in found)
+            cells.append(
+                [line.name, display.heading(name), mean, f"{low} to {high}", found.verdict]
+            )
+    sides = [baseline, *lines]
+    notes = [systems.interval_note([line.system for line in sides])]
+    if any(len(line.system) == 1 and line.system[0].run for line in sides):
+        notes[0] += " Train with --seeds 0 1 2."
+    if all("Bleu_4" in line.system[0].record["scores"] for line in sides) and not all(
+        trial.record.get("bleu_counts") for line in sides for trial in line.system
+    ):
+        notes.append("The interval of Bleu_4 needs the runs' data, which is gone.")
+    notes += [
+        f"{line.name} is a variant, not the paper's method." for line in sides if _varies(line)
+    ]
+    return Sheet(f"Minus {baseline.name}", cells, notes)
+
+
+def _varies(line: Line) -> bool:
+    return bool(line.system and departures(line.system[0].identity))
+
+
+def _source(line: Line) -> str:
+    if not line.system:
+        return line.source
+    seeds = f"yours, {len(line.system)} seed{'s' * (len(line.system) > 1)}"
+    return seeds + ", variant" * _varies(line) if line.system[0].run else "file of results"
+
+
+def _latex_name(line: Line, footnotes: Sequence[int], lines: Sequence[Line]) -> str:
+    """Returns a name that does without the Source column, or "" to leave the line out."""
+    if not (line.system or line.figures) and any(o.name == line.name and o.figures for o in lines):
+        return ""
+    name = (line.latex or escape_latex(line.name)) + " (variant)" * _varies(line)
+    if line.figures and any(other.system for other in lines):
+        name += " (published)"
+    return name + "".join(rf"\textsuperscript{{[{number}]}}" for number in footnotes)
+
+
+def _notes(lines: Sequence[Line]) -> Iterator[str]:
+    trials = [trial for line in lines for trial in line.system]
+    counts = {len(line.system) for line in lines}
+    if counts - {1}:
+        each = ", ".join(f"{len(line.system)} for {line.name}" for line in lines)
+        seeds = f"{counts.pop()} seeds" if len(counts) == 1 else f"seeds: {each}"
+        yield f"Mean ± standard deviation over {seeds}."
+    if any(trial.run and are_objects(trial.run.features) for trial in trials):
+        yield "The regions are labelled objects, so these scores do not compare with the papers'."
+    if meanings := {
+        found.meaning: None for trial in trials for found in departures(trial.identity)
+    }:
+        yield f"A variant is not the paper's method: {', and '.join(meanings)}."
+    if seen := max((trial.record.get("seen", 0) for trial in trials), default=0):
+        yield f"Without {seen:,} images that some weights were trained on."
+    if any(trial.record.get("tokenizer") == "pycocoevalcap" for trial in trials):
+        yield "Scored on the tokens of pycocoevalcap's own tokenizer."
+    yield from filter(None, {official.units_note(trial.record.get("units")) for trial in trials})
