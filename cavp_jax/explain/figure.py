@@ -17,6 +17,7 @@ from cavp_jax.explain.attention import CHOICES, COLOURS, MEANINGS, ExplainedCapt
 _COLUMNS = 6
 _PANEL = 1.9  # A panel's width, in inches.
 _SHADE = "#f0e442"
+_CHOSE = "“chose”: which of single, composition and the whole image the output head weighed most."
 # Each head's outline: its width and its dashes.
 _LINES = {"single": (4.0, "-"), "context": (2.4, "--"), "composition": (1.4, "-")}
 # A $ in a caption starts no formula, and an SVG's words stay words.
@@ -73,7 +74,8 @@ def _draw(part: SubFigure, caption: ExplainedCaption) -> None:
         key.append(
             Patch(color=_SHADE, label="Each region's weight in what the word was chosen from.")
         )
-        part.legend(handles=key, loc="outside lower center", ncols=2, frameon=False)
+        title = _CHOSE if steps[0].choice else None
+        part.legend(handles=key, title=title, loc="outside lower center", ncols=2, frameon=False)
     if steps and steps[0].draft:
         axes = part.add_subplot(grid[-1, :], title="CAAG's attention over its draft")
         weights = np.array([[weight for _, weight in step.draft] for step in steps]).T

@@ -23,6 +23,11 @@ _HINT = (
     "Choose a word with the mouse, or with Tab and the arrow keys. The stronger a region's colour, "
     "the more weight it had for that word. The strongest is outlined."
 )
+_CHOICE_HINT = (
+    " For each word, the output head weighs what the single head found, what the composition head "
+    "found, and the whole image; the stripes under the word show the three weights. “Chose "
+    "composition, 100%” means that this head got all the weight. It is not the word's probability."
+)
 _OBJECT_STYLE = (
     ".object{position:absolute;box-sizing:border-box;border:1px solid #666;white-space:nowrap;"
     "font-size:0.75rem;line-height:1.2}.object span{padding:0 0.2em;color:#000;background:#fffc}"
@@ -43,7 +48,8 @@ def page(captions: Sequence[ExplainedCaption]) -> bytes:
         for i, caption in enumerate(captions)
     )
     sections = [_section(caption, f"photo{i}") for i, caption in enumerate(captions)]
-    body = [h.p(".note")[_HINT], *sections]
+    chooses = any(step.choice for caption in captions for step in caption.steps)
+    body = [h.p(".note")[_HINT, chooses and _CHOICE_HINT], *sections]
     style = shown + "{display:block}" + photos + _OBJECT_STYLE
     return document("Where the captioner looked", body, style)
 
