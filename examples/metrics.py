@@ -7,7 +7,7 @@ from PIL import Image
 
 def length_ratio(candidates: list[str], references: list[list[str]]) -> list[float]:
     """Returns each caption's number of words, over that of its shortest reference."""
-    shortest = [min(len(text.split()) for text in own) for own in references]
+    shortest = [min(len(text.split()) for text in texts) for texts in references]
     return [len(text.split()) / words for text, words in zip(candidates, shortest, strict=True)]
 
 
