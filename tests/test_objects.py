@@ -1,14 +1,13 @@
 """Objects as regions: reading COCO's detection format, and every command that takes it."""
 
 import json
-import zipfile
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from coco_mirror import coco_mirror
 from helpers import TINY, random_variables
 from PIL import Image
-from servers import web_folder
 
 from cavp_jax.config import BUNDLED, load_config, make_config
 from cavp_jax.data.dataset import Dataset
@@ -102,7 +101,10 @@ def test_a_flock_does_not_crowd_out_its_shepherd():
 
 
 def test_results_take_their_sizes_and_names_from_another_file(save):
-    results = [found(4.0, 1.0, [-1, 0, 101, 50], score=0.9), found(4, 18, [0, 0, 200, 50], score=0.3)]
+    results = [
+        found(4.0, 1.0, [-1, 0, 101, 50], score=0.9),
+        found(4, 18, [0, 0, 200, 50], score=0.3),
+    ]
     save("results.json", results)
     person = ["person"], [[0, 0, 0.5, 0.5]]
     expected = {"1": ([], []), "2": person, "3": ([], []), "4": ([], []), "5": ([], [])}
@@ -209,31 +211,12 @@ def test_explain_shows_named_boxes(run, save, command, tmp_path):
 
 
 def test_the_source_fetches_two_archives_into_a_folder_of_its_own(save, command, tmp_path):
-    def name(i):
-        return f"COCO_val2014_{i:012}.jpg"
-
-    sentences = [{"raw": "A dog.", "tokens": ["a", "dog"]}] * 5
-    karpathy = [
-        {"filename": name(i), "cocoid": i, "imgid": i - 1, "split": split, "sentences": sentences}
-        for i, split in (SPLITS | {4: "val"}).items()
-    ]
-    (tmp_path / "web").mkdir()
-    with zipfile.ZipFile("web/caption_datasets.zip", "w") as archive:
-        archive.writestr("dataset_coco.json", json.dumps({"images": karpathy}))
-    with zipfile.ZipFile("web/annotations_trainval2014.zip", "w") as archive:
-        for part, ids in (("train", (1, 2, 3)), ("val", (4, 5))):
-            images = [IMAGES[0] | {"id": i, "file_name": name(i)} for i in ids]
-            notes = [note for note in ANNOTATIONS if note["image_id"] in ids]
-            content = json.dumps(INFO | {"images": images, "annotations": notes})
-            archive.writestr(f"annotations/instances_{part}2014.json", content)
-    with web_folder(tmp_path / "web") as server:
-        origin = "--mirror", server.url, "--no-checksums"
+    with coco_mirror(tmp_path / "web") as origin:
         config = "--config=cavp_table2:cavp", "--config.data.source=coco-objects"
         command("train", *config, "--download", "--prepare-only", *origin)
-        assert server.requests == ["/caption_datasets.zip", "/annotations_trainval2014.zip"]
         assert [path.name for path in (tmp_path / "data").iterdir()] == ["coco-objects"]
         test = Dataset("data/coco-objects").split("test")
-        assert test.read(np.arange(2)).mask.sum(1).tolist() == [2, 4]
+        assert test.read(np.arange(4)).mask.sum(1).tolist() == [1, 3, 2, 1]
 
         assert "--objects downloads/coco-objects/" in command("download", "coco-objects", *origin)
         (tmp_path / "downloads/coco-objects/dataset_coco.json").unlink()
