@@ -1,17 +1,23 @@
 """Upgrades what earlier releases stored in a run to today's format, in memory.
 
-No other module knows an older format. Fields that a stored config lacks take the defaults in
-settings.py. tests/stored has a run of each format.
+No other module knows an older format of a run; data/migrations.py knows those of prepared data.
+Fields that a stored config lacks take their defaults. tests/stored has a run of each format.
 """
 
+import contextlib
 import copy
 import posixpath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxtyping import PyTree
 
 from cavp_jax.data.migrations import upgrade_digest, upgrade_features
+from cavp_jax.errors import UserError
+from cavp_jax.metrics.language import language_of
 from cavp_jax.settings import DEFAULTS
+
+if TYPE_CHECKING:
+    from cavp_jax.runs.run import Run
 
 FORMAT = 4
 
@@ -52,6 +58,7 @@ def upgrade_scores(record: Json) -> Json:
     later = {
         "units": "words",
         "seen": 0,
+        "weights": None,
         "doubtful": None,
         "tokenizer": "auto",
         "bleu_counts": [],
@@ -59,6 +66,20 @@ def upgrade_scores(record: Json) -> Json:
     }
     digests = record.get("plugins") and _upgrade_digests(record["plugins"])
     return later | record | {"decode": decode, "plugins": digests}
+
+
+def scores_stand(record: Json, run: "Run", split: str) -> bool:
+    """Returns whether this release would give the scores that an earlier one recorded.
+
+    Formats 1 to 3 count the starting weights' training images, and tokenise only English as we do.
+    If the references are gone, the run's captions tell the language.
+    """
+    if record["precision"]:  # Formats 1 to 3 record none.
+        return True
+    texts = list((record["captions"] or {}).values())
+    with contextlib.suppress(UserError):
+        texts = [captions[0] for captions in run.dataset().references(split).values()]
+    return not run.settings.init_from and language_of(texts).is_english
 
 
 def old_marks(key: str, captions: list[str]) -> list[str]:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import importlib.metadata
-import json
 import logging
 import os
 from collections.abc import Iterator
@@ -24,10 +23,9 @@ from cavp_jax.data.dataset import Dataset
 from cavp_jax.data.style import Style
 from cavp_jax.data.text import Units, Vocabulary
 from cavp_jax.errors import UserError, as_user_error
-from cavp_jax.metrics.language import language_of
 from cavp_jax.models.build import build_model
 from cavp_jax.models.protocol import Model
-from cavp_jax.runs import migrations, trust
+from cavp_jax.runs import migrations, scores, trust
 from cavp_jax.runs.checkpoints import Checkpoints, checksum
 from cavp_jax.runs.migrations import FORMAT
 from cavp_jax.settings import DEFAULTS, Data, Decode, Settings
@@ -169,8 +167,8 @@ class Run:
     @property
     def default_phase(self) -> str:
         """The name of the weights that validated best. In a tie the later ones win."""
-        scores = {name: self.validation_score(name) for name in reversed(self.best)}
-        known = {name: score for name, score in scores.items() if score is not None}
+        by_name = {name: self.validation_score(name) for name in reversed(self.best)}
+        known = {name: score for name, score in by_name.items() if score is not None}
         if not known or self.manifest["default_weights"] == "final":
             return self.final_phase
         return max(known, key=known.__getitem__)
@@ -221,41 +219,7 @@ class Run:
         return f"{saved.checksum if saved else checksum(self.variables(which)):08x}"
 
     def scores(self, phase: str, split: str) -> dict[str, Any] | None:
-        """Returns the record in scores/, if it is of the run's present weights and decoding.
-
-        The record's `captions` are those that were scored, by image, or None if their file is gone.
-        """
-        path = self.folder / "scores" / f"{phase}_{split}.json"
-        if phase not in self.best or not path.exists():
-            return None
-        record = migrations.upgrade_scores(files.read_json(path))
-        saved = self.best[phase].latest(with_arrays=False)
-        if not saved or record["step"] != saved.number:
-            return None
-        if "weights" in record and record["weights"] != self.weights_id(phase):
-            return None
-        if _as_json(record["decode"]) != _as_json(self.settings.decode.to_dict()):
-            return None
-        path = self.folder / "captions" / path.name
-        captions = None
-        if path.exists():
-            texts = [result["caption"] for result in files.read_json(path)]
-            captions = dict(zip(record["images"], texts, strict=False))
-        is_old = not record["precision"]  # Formats 1 to 3 record none.
-        if is_old and not self._old_scores_stand(split, captions or {}):
-            return None
-        return record | {"captions": captions}
-
-    def _old_scores_stand(self, split: str, captions: dict[str, str]) -> bool:
-        """Returns whether scores of formats 1 to 3 are those that this release would give.
-
-        They count the starting weights' training images, and tokenise only English as we do. If the
-        references are gone, the run's `captions` tell the language.
-        """
-        texts = list(captions.values())
-        with contextlib.suppress(UserError):
-            texts = [own[0] for own in self.dataset().references(split).values()]
-        return not self.settings.init_from and language_of(texts).is_english
+        return scores.read(self, phase, split)
 
     def is_trained_on(self, dataset: Dataset) -> bool:
         return (self.manifest["data"] or {}).get("fingerprint") == dataset.manifest["fingerprint"]
@@ -338,10 +302,6 @@ def _local_config(stored: dict[str, Any]) -> ConfigDict:
     """Returns a stored config with this machine's places. A cache that was off stays off."""
     places = {name: DEFAULTS["runtime"][name] for name in _PLACES if stored["runtime"].get(name)}
     return stored_config(stored, {"runtime": places})
-
-
-def _as_json(value: Any) -> Any:
-    return json.loads(json.dumps(value))
 
 
 def _read_weights(path: epath.Path) -> PyTree:
