@@ -81,7 +81,7 @@ def _write(file: "CaptionFile", captioner: "Captioner", options: argparse.Namesp
     try:
         images = _due(file, captioner, options, digests)
         for image, found in captioner.descriptions(images, options.n_best, options.seed, done):
-            rows = [{"image_id": image_id(image.key), **_columns(own)} for own in found]
+            rows = [{"image_id": image_id(image.key), **_columns(caption)} for caption in found]
             file.add(image.where, digests[image.where], rows)
     finally:
         file.discard_if_empty()
@@ -138,7 +138,7 @@ def _digest(key: str, content: bytes) -> str:
 
 
 def _request(captioner: "Captioner", options: argparse.Namespace) -> dict[str, Any]:
-    """Returns all but the images' content that decides the captions, named for a message."""
+    """Returns the settings that must match to resume."""
     from cavp_jax import plugins
     from cavp_jax.runs.checkpoints import checksum
     from cavp_jax.vision.plugin import is_plugin

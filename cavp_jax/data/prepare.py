@@ -115,13 +115,13 @@ def prepare(
 
 
 def log_warnings(manifest: Mapping[str, Any]) -> None:
-    """Logs what was left out of a dataset, and the identical images that its splits part."""
+    """Logs what was left out of a dataset, and the identical images in different splits."""
     for reason, names in manifest["skipped"].items():
         more = ". dataset.json names them all." if len(names) > 3 else ""
         log.warning(f"Skipped {len(names):,} {reason}: {abbreviate(names, 3)}{more}")
     if copies := manifest["copies_across_splits"]:
         log.warning(
-            f"The splits that you gave part {len(copies):,} groups of identical images: "
+            f"{len(copies):,} groups of identical images are in different splits: "
             f"{abbreviate(copies, 3)}. A run is not scored on copies of its training images. "
             "dataset.json lists them all."
         )

@@ -56,7 +56,7 @@ class CaptionFile:
         self.offsets: dict[str, int] = {}  # Of the journal's lines that are up to date, by place.
 
     def begin(self, request: dict[str, Any]) -> None:
-        """Starts or reads the journal. `request` is all but the images that decides a caption."""
+        """Starts or reads the journal. `request` has the settings that must match to resume."""
         heading = json.dumps(request).encode() + b"\n"
         if not self._journal.exists():
             files.write_bytes(self._journal, heading)

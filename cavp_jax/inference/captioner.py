@@ -130,7 +130,7 @@ class Captioner:
         features = self._extract(open_photo(photo))
         _, found = next(self.descriptions([features], count, seed))
         path = os.fspath(photo) if isinstance(photo, str | os.PathLike) else None
-        return [dataclasses.replace(own, path=path) for own in found]
+        return [dataclasses.replace(caption, path=path) for caption in found]
 
     def warn_if_doubtful(self, name: str, fit: float | None) -> None:
         """Logs a warning, for the outputs that have no place for the mark."""
@@ -265,7 +265,7 @@ class Captioner:
         `done` counts the images that a stopped command captioned, so that sampling goes on alike.
         """
         for item, found in self._decode(images, n_best, seed, done):
-            yield item, [self._description(item, own) for own in found]
+            yield item, [self._description(item, candidate) for candidate in found]
 
     def _description(self, item: Features, found: Candidate) -> Description:
         tokens = found.caption.tokens.tolist()

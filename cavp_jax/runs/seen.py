@@ -101,7 +101,7 @@ def write(folder: epath.Path, found: set[int]) -> None:
 def held_out(runs: Sequence[Run], dataset: Dataset, split: str) -> Indices:
     """Returns the indices of a split's images that none of the runs was trained on.
 
-    It warns of the others. Nobody takes `train` for held out, so all of that split is returned.
+    It warns of the others. The train split is not filtered.
     """
     if split == "train":
         return np.arange(len(dataset.references(split)))

@@ -48,9 +48,8 @@ def _inside(path: pathlib.Path) -> Iterator[tuple[pathlib.Path, Name]]:
         if file.suffix.lower() == ".parquet":
             try:
                 yield from _inside(parquet.unpack_photos(file))
-            except UserError as error:
-                is_damaged = str(error).startswith(str(file))  # Or else the cache is at fault.
-                if file == path or not is_damaged:
+            except parquet.DamagedFileError as error:
+                if file == path:
                     raise
                 logging.getLogger(__name__).warning(f"Skipped a file: {error}")
         elif file.name.lower().endswith(IMAGE_SUFFIXES + _OTHER_PICTURES) or file == path:

@@ -106,8 +106,8 @@ def extract_on_all_hosts(
     share = dict(missing[jax.process_index() :: jax.process_count()])
     results = extract(extractor, share, digests=True)
     for _ in range(0, len(missing), _SENT_AT_ONCE * jax.process_count()):
-        own = hosts.on_each(lambda: list(itertools.islice(results, _SENT_AT_ONCE)))
-        for item in itertools.chain.from_iterable(hosts.gather_objects(own)):
+        extracted = hosts.on_each(lambda: list(itertools.islice(results, _SENT_AT_ONCE)))
+        for item in itertools.chain.from_iterable(hosts.gather_objects(extracted)):
             if hosts.is_leader() and isinstance(item, Features):
                 cache.store(item, pathlib.Path(item.where))
 

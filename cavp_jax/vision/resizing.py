@@ -52,13 +52,13 @@ def _shorter_side(photo: Image.Image, side: int) -> Canvas:
     if short == round(exact) and long <= _PADDED_SIDES[-1]:  # It is left as it is.
         sides = short, long
     width, height = sides if photo.width <= photo.height else sides[::-1]
-    padded = [min(n for n in _PADDED_SIDES if n >= own) for own in (width, height)]
+    padded = [min(n for n in _PADDED_SIDES if n >= side) for side in (width, height)]
     return _pad(photo.resize((width, height), Resampling.BILINEAR), *padded)
 
 
 def _longer_side(photo: Image.Image, side: int) -> Canvas:
     """Fits the photograph into 640 × 640 whatever `side` is, for DETR data that names no method."""
-    width, height = (max(1, round(own * _SMALL_SQUARE / max(photo.size))) for own in photo.size)
+    width, height = (max(1, round(side * _SMALL_SQUARE / max(photo.size))) for side in photo.size)
     return _pad(photo.resize((width, height), Resampling.BILINEAR), _SMALL_SQUARE, _SMALL_SQUARE)
 
 

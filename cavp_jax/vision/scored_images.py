@@ -50,7 +50,7 @@ class ScoredImages:
 
         if self._split is not None and has_text_tower(self._split.dataset.features):
             tower = TextTower.of(self._split.dataset.features, self._split.dataset.folder)
-            pooled = [own[0] for own in self.features(keys)]
+            pooled = [regions[0] for regions in self.features(keys)]
         else:
             pooled = self._extracted(keys)
             tower = TextTower.of({"source": _DEFAULT.to_dict()}, "")

@@ -83,7 +83,7 @@ class TextTower:
         sentences = [split_sentences(caption) or [caption] for caption in captions]
         distinct = list(dict.fromkeys(itertools.chain.from_iterable(sentences)))
         embeddings = dict(zip(distinct, _unit(self.embed(distinct)), strict=True))
-        means = [np.mean([embeddings[text] for text in own], axis=0) for own in sentences]
+        means = [np.mean([embeddings[text] for text in texts], axis=0) for texts in sentences]
         return np.sum(np.array(means) * _unit(pooled.astype(np.float32)), axis=-1)
 
 
