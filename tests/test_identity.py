@@ -327,3 +327,26 @@ def test_a_picture_that_cannot_be_read_is_named(plugged, command):
 )
 def test_a_flag_that_would_do_nothing_is_refused(flags, message, command):
     assert message in command("evaluate", STORED / "format4", *flags, fails=True)
+
+
+@pytest.mark.parametrize(
+    ("reference", "stands"),
+    [
+        ("a red cube on the left " * 5, True),
+        ("ein Hund läuft auf der Wiese " * 5, True),
+        ("men's slim-fit cotton T-shirt, navy blue " * 5, False),
+    ],
+)
+def test_old_scores_stand_unless_their_tokens_would_now_be_others(reference, stands):
+    shutil.copytree(STORED / "format4", "run")
+    edit_json("run/data/test.json", lambda data: data.update({key: [reference] for key in data}))
+    assert bool(Run("run").scores("xe", "test")) == stands
+
+
+@pytest.mark.parametrize("file", ["scores/xe_test.json", "captions/xe_test.json"])
+@pytest.mark.parametrize("content", ['{"step": 1', "[1]"])
+def test_damaged_scores_count_as_none(file, content, logged):
+    shutil.copytree(STORED / "format4", "run")
+    pathlib.Path("run", file).write_text(content)
+    assert Run("run").scores("xe", "test") is None
+    assert "is damaged" in logged.text

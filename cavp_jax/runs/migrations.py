@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from jaxtyping import PyTree
 
 from cavp_jax.data.migrations import upgrade_digest, upgrade_features
+from cavp_jax.data.text import tokenize
 from cavp_jax.errors import UserError
 from cavp_jax.metrics.language import language_of
 from cavp_jax.settings import DEFAULTS
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from cavp_jax.runs.run import Run
 
 FORMAT = 4
+
+_FUNCTION_WORDS = "a the of with and on are to at for his her its".split()
 
 Json = dict[str, Any]
 
@@ -65,21 +68,34 @@ def upgrade_scores(record: Json) -> Json:
         "precision": None,
     }
     digests = record.get("plugins") and _upgrade_digests(record["plugins"])
-    return later | record | {"decode": decode, "plugins": digests}
+    return (
+        later | record | {"decode": decode, "plugins": digests, "is_old": "tokenizer" not in record}
+    )
 
 
 def scores_stand(record: Json, run: "Run", split: str) -> bool:
     """Returns whether this release would give the scores that an earlier one recorded.
 
     Formats 1 to 3 count the starting weights' training images, and tokenise only English as we do.
-    If the references are gone, the run's captions tell the language.
+    If the references are gone, the run's captions tell the language. Release 0.2.0 took some
+    English for another language, and some other languages for English.
     """
-    if record["precision"]:  # Formats 1 to 3 record none.
+    if not record["is_old"]:
         return True
-    texts = list((record["captions"] or {}).values())
+    references: list[str] = []
     with contextlib.suppress(UserError):
-        texts = [captions[0] for captions in run.dataset().references(split).values()]
+        references = [text for texts in run.dataset().references(split).values() for text in texts]
+    if record["precision"]:  # Formats 1 to 3 record none.
+        return _was_english(references) == language_of(references).is_english
+    texts = references or (record["captions"] or {}).values()
     return not run.settings.init_from and language_of(texts).is_english
+
+
+def _was_english(references: list[str]) -> bool:
+    words = [word for text in references[:2000] for word in tokenize(text)]
+    english = sum(word in _FUNCTION_WORDS for word in words)
+    is_enough = english >= 0.05 * len(words) or len(words) < 50
+    return is_enough and english >= sum(not word.isascii() for word in words)
 
 
 def old_marks(key: str, captions: list[str]) -> list[str]:

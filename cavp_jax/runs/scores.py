@@ -1,9 +1,10 @@
 """A run's stored scores, and whether they are stale."""
 
 import json
+import logging
 from typing import TYPE_CHECKING, Any
 
-from cavp_jax import files, plugins
+from cavp_jax import plugins
 from cavp_jax.data.corpus import Indices
 from cavp_jax.data.dataset import Split
 from cavp_jax.metrics import official
@@ -24,10 +25,16 @@ def read(run: "Run", phase: str, split: str) -> Record | None:
     path = run.folder / "scores" / f"{phase}_{split}.json"
     if phase not in run.best or not path.exists():
         return None
-    record = migrations.upgrade_scores(files.read_json(path)) | {"captions": None}
-    if (path := run.folder / "captions" / path.name).exists():
-        texts = [result["caption"] for result in files.read_json(path)]
-        record["captions"] = dict(zip(record["images"], texts, strict=False))
+    content = path.read_bytes()
+    captions = run.folder / "captions" / path.name
+    results = captions.read_bytes() if captions.exists() else None
+    try:
+        record = migrations.upgrade_scores(json.loads(content))
+        texts = results and [result["caption"] for result in json.loads(results)]
+        record["captions"] = texts and dict(zip(record["images"], texts, strict=False))
+    except (ValueError, LookupError, TypeError):
+        logging.getLogger(__name__).warning(f"{path} or {captions} is damaged, and is not used.")
+        return None
     saved = run.best[phase].latest(with_arrays=False)
     is_current = (
         saved is not None
