@@ -130,7 +130,9 @@ def test_finding_photographs(tmp_path):
 def trained(album, tmp_path_factory):
     folder = tmp_path_factory.mktemp("photos")
     words = "--captions", album / "captions.csv", "--images", album / "photos"
-    assert not cli.main(["prepare", *map(str, words), "--out", str(folder / "data")])
+    assert not cli.main(
+        ["prepare", *map(str, words), "--backbone=dinov2", "--out", str(folder / "data")]
+    )
     own = {"data": {"dir": str(folder / "data"), "standardize": True}, "scst.epochs": 0}
     longer = {
         "xe": {"epochs": 5, "batch_size": 1, "unigram_bias": True},
@@ -183,7 +185,14 @@ def test_fine_tuning_extends_the_vocabulary_and_keeps_the_backbone(
 ):
     lines = [{"file_name": f"été {i}.jpg", "text": "un disque, un cercle"} for i in range(4)]
     (tmp_path / "metadata.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    words = "prepare", "--captions", tmp_path / "metadata.jsonl", "--images", album / "photos"
+    words = (
+        "prepare",
+        "--captions",
+        tmp_path / "metadata.jsonl",
+        "--images",
+        album / "photos",
+        "--backbone=dinov2",
+    )
     command(*words, "--out", tmp_path / "data")
     assert "Skipped 20 photographs with no captions" in command.stderr
     train = "train", f"--config={trained}", "--workdir", tmp_path / "run", "--config.xe.epochs=1"
@@ -240,7 +249,7 @@ def test_extraction_resumes_and_names_a_broken_image(album, command, tmp_path, m
         ]
 
     monkeypatch.setattr(extractor.Extractor, "__call__", network)
-    words = "prepare", "--captions", album / "captions.csv", "--images", folder
+    words = "prepare", "--captions", album / "captions.csv", "--images", folder, "--backbone=dinov2"
     command(*words, "--out", tmp_path / "data", fails=True)
     assert not (tmp_path / "data").exists()
     shutil.copy(folder / "été 2.jpg", folder / "été 0.jpg")  # It was done, and has changed.

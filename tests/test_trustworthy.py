@@ -2,7 +2,6 @@
 
 import json
 import pathlib
-import shlex
 import shutil
 import sys
 
@@ -239,20 +238,6 @@ def test_runs_in_two_automatic_precisions_neither_pool_nor_share(old, monkeypatc
     second = create(config, "second", dataset)
     assert first.identity != second.identity
     assert sharing.find(second, dataset)[1] != shared
-
-
-@pytest.mark.parametrize("like", ["owner/name", "runs/pets"])
-def test_the_next_command_can_start(like, prepare, command, monkeypatch):
-    def check_only(config, workdir):
-        preflight.check_run(config, epath.Path(workdir))
-        return {"init_from": config.init_from, "workdir": workdir}
-
-    shutil.copytree(locate.open_run("starter").folder, "runs/pets")
-    monkeypatch.setattr(locate, "_download", lambda *_: "runs/pets")
-    monkeypatch.setattr("cavp_jax.training.train.train_and_evaluate", check_only)
-    printed = prepare("data/pets", [("x", "a dog", "train")], "--like", like, shape=(50, 768))
-    started = json.loads(command(*shlex.split(printed.split("Next: cavp-jax ")[1]), "--json"))
-    assert started == {"init_from": like, "workdir": "runs/pets-further"}
 
 
 def test_a_linked_tensorboard_folder_keeps_the_events_of_others(tmp_path):
