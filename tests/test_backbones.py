@@ -59,7 +59,8 @@ def test_the_pixels_are_those_that_pytorch_gets(name, torch):
 
 
 SIGLIPS = [
-    pytest.param(name, marks=pytest.mark.slow) for name in ("siglip", "siglip2", "siglip2-large")
+    "siglip",
+    *(pytest.param(name, marks=pytest.mark.slow) for name in ("siglip2", "siglip2-large")),
 ]
 
 
@@ -76,7 +77,7 @@ def test_a_grid_matches_pytorch(name, torch, photo):
     np.testing.assert_allclose(values, torch.cat([output.pooler_output, cells]), atol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["siglip", *SIGLIPS[1:]])
+@pytest.mark.parametrize("name", SIGLIPS)
 def test_the_text_tower_matches_pytorch_from_the_raw_text(name, torch):
     import transformers
 
