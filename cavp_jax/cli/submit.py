@@ -71,7 +71,8 @@ def _image_keys(options: argparse.Namespace, split: str) -> list[str]:
     from cavp_jax.data.readers.captions import read_captions
 
     path = getattr(options, split)
-    keys = list(read_captions([path]))
+    entries = read_captions([path])
+    keys = list(entries)
     if len(keys) != _SERVER_IMAGES[split] and not options.partial:
         raise UserError(
             f"{path} lists {len(keys):,} images, and the server wants {_SERVER_IMAGES[split]:,}. "
@@ -79,4 +80,11 @@ def _image_keys(options: argparse.Namespace, split: str) -> list[str]:
         )
     if others := [key for key in keys if not isinstance(image_id(key), int)]:
         raise UserError(f"{path}: {abbreviate(others)} are no COCO image numbers. Check --{split}.")
+    for key, entry in entries.items():
+        for name in (*entry.names, *(clue.name for clue in entry.clues if clue.is_file)):
+            if name.stem.isdecimal() and int(name.stem) != int(key):
+                raise UserError(
+                    f"{path}: image {key} is the file {name}, but COCO's ids are the numbers of "
+                    f"their files. Check --{split}."
+                )
     return keys

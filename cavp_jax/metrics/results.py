@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping
 
-from cavp_jax.data.names import unpadded
 from cavp_jax.data.readers.captions import check_lines_pair, read_captions
 from cavp_jax.data.readers.entries import Caption, Entry
 from cavp_jax.data.readers.fields import Hints
@@ -34,7 +33,7 @@ def read_results(
     """
     given = list(read_captions([path], hints).values())
     check_lines_pair(given, list(entries.values()), path, hints)
-    keys = _find_images(given, entries, match_by, path, hints)
+    keys = Images(entries, match_by).find_entries(given, path, f"{hints.flag}image-field")
     if unknown := [entry.names[0] for entry, key in zip(given, keys, strict=True) if not key]:
         raise UserError(
             f"{path}: {len(unknown):,} images have no references ({abbreviate(unknown)}). "
@@ -79,31 +78,6 @@ def _by_rank(captions: list[Caption]) -> list[Caption]:
         return captions
 
 
-def _find_images(
-    given: list[Entry],
-    entries: Mapping[str, Entry],
-    match_by: str | None,
-    path: PathLike,
-    hints: Hints,
-) -> list[str | None]:
-    """Returns each result's key in `entries`. All its names must lead to the same image."""
-    images = Images(entries, match_by)
-    keys = images.find_all([entry.names[0] for entry in given], path)
-    for index, entry in enumerate(given):
-        for name in entry.names[1:]:
-            found = images.find(name)
-            key = keys[index] = keys[index] or found
-            file = entries[key].file if key else None
-            is_other_file = name.suffix and file and unpadded(file.stem) != unpadded(name.stem)
-            if found != key and (found or is_other_file):
-                raise UserError(
-                    f"{path}: its ids and its file names disagree. It has {entry.names[0]} beside "
-                    f"{name}, but in the references {entry.names[0]} is {file or key}. Choose one "
-                    f"field with {hints.flag}image-field."
-                )
-    return keys
-
-
 def _with_references(
     path: PathLike, captions: Results, entries: Mapping[str, Entry]
 ) -> tuple[Results, Texts]:
@@ -113,7 +87,11 @@ def _with_references(
     }
     references = {key: texts[key] for key in captions if texts[key]}
     if not references:
-        raise UserError(f"{path}: its images have no references. Give a file that has captions.")
+        sources = entries[next(iter(captions))].sources
+        raise UserError(
+            f"{sources[0] if sources else 'The data'} has no captions for the images of {path}. "
+            "Give references that have captions."
+        )
     if blank := sum(len(entries[key].captions) - len(texts[key]) for key in captions):
         log.warning(f"Left out {blank:,} empty references.")
     if bare := [key for key in captions if key not in references]:
