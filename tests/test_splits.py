@@ -1,11 +1,9 @@
-"""What `prepare` promises about splits, its cache of features, failed writes and its hints."""
+"""What `prepare` promises about splits, its cache of features, failed writes and its flags."""
 
 import json
 import os
 import pathlib
 import resource
-import shlex
-import shutil
 import sys
 
 import numpy as np
@@ -13,6 +11,7 @@ import pytest
 from etils import epath
 from PIL import Image
 
+from cavp_jax.config import load_config
 from cavp_jax.data.dataset import Dataset
 from cavp_jax.runs.locate import open_run
 from cavp_jax.training import preflight
@@ -156,34 +155,39 @@ def test_a_failed_write_is_one_message_and_leaves_no_data(prepare):
     assert not os.path.exists("data")
 
 
-def test_data_with_only_a_test_split_is_evaluated_as_the_hint_says(prepare, command, no_backbone):
+def test_data_with_only_a_test_split_is_evaluated(prepare, command, no_backbone):
     write_photos(reds(3), "test")
-    hint = prepare("data", "--like", "starter").split("Next: cavp-jax ")[1]
-    scores = json.loads(command(*shlex.split(hint), "--beam", 1, "--metrics", "CIDEr", "--json"))
-    assert "CIDEr" in scores
+    assert "for `cavp-jax evaluate` only" in prepare("data", "--like", "starter")
+    words = "evaluate", "starter", "--data", "data", "--beam", 1, "--metrics", "CIDEr", "--json"
+    assert "CIDEr" in json.loads(command(*words))
 
 
 @pytest.mark.parametrize(
-    ("flags", "model", "start"),
+    ("flags", "name"), [([], "finetune"), (["--paragraphs"], "finetune_paragraphs")]
+)
+def test_photographs_get_the_starters_features_and_its_configs_limits(
+    flags, name, prepare, command, no_backbone
+):
+    write_photos(reds(3), "train")
+    inputs = "--captions", "captions.json", "--images", "photos"
+    printed = command("prepare", *inputs, "--out", "data", *flags)
+    config = load_config(name, {"data.dir": "data"})
+    assert f"--config={name}," in printed
+    assert f"4 occur {config.data.min_count}+ times" in printed
+    assert f" {config.data.max_words} words shortens" in printed
+    assert Dataset("data").features["source"] == open_run("starter").features["source"]
+    preflight.check_run(config, epath.Path("run"))
+
+
+@pytest.mark.parametrize(
+    "flags",
     [
-        (["--like", "starter"], "cavp", "starter"),
-        (["--like", "copy"], "cavp", "copy"),
-        (["--like", "starter", "--paragraphs"], "hierarchical", "starter"),
+        ["--features", "f.h5", "--grid", "3"],
+        ["--images", "photos", "--boxes", "boxes"],
+        ["--objects", "o.json", "--backbone", "siglip"],
+        ["--images", "photos", "--like", "starter", "--grid", "3"],
     ],
 )
-def test_the_next_command_can_start(
-    flags, model, start, prepare, no_backbone, monkeypatch, command
-):
-    shutil.copytree(open_run("starter").folder, "copy")
-    write_photos(reds(3), "train")
-    hint = prepare("my data", *flags).split("Next: cavp-jax ")[1]
-    configs = []
-
-    def check_only(config, workdir):
-        preflight.check_run(config, epath.Path(workdir))
-        configs.append(config)
-        return {}
-
-    monkeypatch.setattr("cavp_jax.training.train.train_and_evaluate", check_only)
-    command(*shlex.split(hint), "--json")
-    assert (configs[0].model.name, configs[0].init_from) == (model, start)
+def test_a_flag_that_would_do_nothing_is_refused(flags, prepare, command):
+    error = command("prepare", "--captions", "c.csv", "--out", "data", *flags, fails=True)
+    assert f"{flags[-2]} has no effect" in error

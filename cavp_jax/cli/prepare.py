@@ -3,9 +3,6 @@
 import argparse
 import contextlib
 import logging
-import os
-import pathlib
-import shlex
 from typing import TYPE_CHECKING
 
 from cavp_jax.cli import common, inputs, process
@@ -18,7 +15,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_SMALL_SET = 3000  # Training images.
 _PARAGRAPH_WORDS = 30  # The usual limit on a paragraph's sentences.
 
 
@@ -40,10 +36,10 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--backbone",
         metavar="NAME",
-        help="dinov2 (the default), dinov2-uncropped, siglip, siglip2, siglip2-large, detr or a "
-        "plug-in. With --features: the one that made them",
+        help="siglip, siglip2, siglip2-large, dinov2, dinov2-uncropped, detr or a plug-in "
+        "(default: the starter's features). With --features: the one that made them",
     )
-    parser.add_argument("--grid", type=int, metavar="N", help="all but detr: N × N cells (4)")
+    parser.add_argument("--grid", type=int, metavar="N", help="N × N cells (4; the starter's 7)")
     parser.add_argument("--regions", type=int, metavar="N", help="detr: objects to keep (36)")
     parser.add_argument("--out", required=True, metavar="DATA", help="a new folder")
     parser.add_argument("--paragraphs", action="store_true", help="split captions into sentences")
@@ -84,8 +80,6 @@ def run(options: argparse.Namespace) -> None:
         common.print_json(manifest)
     else:
         _summarize(options, manifest)
-        if hint := _next_step(options, manifest["splits"]):
-            print(hint)
 
 
 def _refuse_unused_flags(options: argparse.Namespace) -> None:
@@ -107,22 +101,25 @@ def _refuse_unused_flags(options: argparse.Namespace) -> None:
 
 
 def _feature_spec(options: argparse.Namespace) -> "FeatureSpec":
-    """Returns how the features are made, as --like or the backbone's flags say."""
+    """Returns how the features are made, which is as the starter's unless the flags differ."""
     from cavp_jax.runs import trust
-    from cavp_jax.vision.feature_spec import DINOV2, FeatureSpec
+    from cavp_jax.vision.feature_spec import FeatureSpec
 
-    if not options.like:
-        spec = FeatureSpec.of(options.backbone or DINOV2, options.grid, options.regions)
+    if options.backbone:
+        spec = FeatureSpec.of(options.backbone, options.grid, options.regions)
         with contextlib.suppress(OSError):  # The cache may be read-only.
             trust.allow([spec.backbone])
         return spec
-    return FeatureSpec.stored(_like(options).features.get("source"), options.like)
+    spec = FeatureSpec.stored(_like(options).features.get("source"), options.like)
+    if options.grid is None and options.regions is None:
+        return spec
+    return FeatureSpec.of(spec.backbone, options.grid, options.regions)
 
 
 def _like(options: argparse.Namespace) -> "Run":
     from cavp_jax.runs.locate import open_run
 
-    return open_run(options.like)
+    return open_run(options.like or "starter")
 
 
 def _prepare(options: argparse.Namespace, entries: dict, spec: "FeatureSpec | None") -> dict:
@@ -175,7 +172,7 @@ def _summarize(options: argparse.Namespace, manifest: dict) -> None:
     if "train" not in manifest["splits"]:
         print("There is no train split, so this data is for `cavp-jax evaluate` only.")
         return
-    config, data = _data_settings(options)
+    config, data = _likely_config(options)
     frequent = len(list(frequent_words(dataset, data.min_count, data.count_all_splits)))
     units = dataset.units
     print(f"{units}: {len(dataset.lexicon):,}, of which {frequent:,} occur {data.min_count}+ times")
@@ -184,53 +181,21 @@ def _summarize(options: argparse.Namespace, manifest: dict) -> None:
     captions, words = cut_share(dataset.split("train").corpus, limits)
     sentences = f"{limits.sentences} sentences of " if options.paragraphs else ""
     print(
-        f"{config} limit of {sentences}{longest} {units} shortens "
+        f"a limit of {sentences}{longest} {units} shortens "
         f"{captions:.1%} of the training captions, and cuts {words:.1%} of their {units}"
     )
+    if config:
+        print(f"Those are the settings of --config={config}, which trains further on this data.")
 
 
-def _data_settings(options: argparse.Namespace) -> tuple[str, Data]:
-    """Returns whose settings the data is likely to be trained with, and those settings."""
+def _likely_config(options: argparse.Namespace) -> tuple[str, Data]:
+    """Returns the config that fine-tunes on these features, if one does, and its `data` section."""
     from cavp_jax.config import load_config
 
-    if options.like == "starter":
+    is_default = options.images and not (options.like or options.backbone or options.grid)
+    if is_default or options.like == "starter":
         name = "finetune_paragraphs" if options.paragraphs else "finetune"
-        return f"{name}'s", Data.of(load_config(name).data)
+        return name, Data.of(load_config(name).data)
     if options.like:
-        return f"{options.like}'s", _like(options).settings.data
-    return "the usual", Data(max_words=_PARAGRAPH_WORDS) if options.paragraphs else Data()
-
-
-def _next_step(options: argparse.Namespace, splits: dict) -> str | None:
-    """Returns the command that suits the new data, or other advice, if there is any."""
-    data = ["--data", options.out]
-    if "train" not in splits:
-        words = ["cavp-jax", "evaluate", options.like, *data, "--split", list(splits)[-1]]
-        return f"Next: {shlex.join(words)}" if options.like else None
-    ours = "finetune_paragraphs" if options.paragraphs else "finetune"
-    if not options.like:
-        is_small = splits["train"]["images"] < _SMALL_SET
-        if options.images and is_small and not options.backbone:
-            return f"So few photographs do far better with --like starter, then --config={ours}."
-        return None
-    like = _like(options)
-    if options.like == "starter":
-        config = [f"--config={ours}"]
-    elif options.paragraphs == like.model.writes_paragraphs:
-        config = [f"--config={options.like}"]
-    elif options.paragraphs and like.settings.model.name == "cavp":
-        config = [f"--config={options.like}", "--config.model.name=hierarchical"]
-        config += [
-            f"--config.data.max_words={_PARAGRAPH_WORDS}",
-            "--config.decode.block_trigrams=1",
-        ]
-    else:
-        return None
-    # The config's own folder may hold a run on other data, and so may one named after this data.
-    folder = f"runs/{pathlib.PurePath(options.out).name}"
-    while os.path.exists(folder):
-        folder += "-further"
-    workdir = ["--workdir", folder]
-    if options.out == ("data/paragraphs" if options.paragraphs else "data/photos"):
-        workdir = []
-    return f"Next: {shlex.join(['cavp-jax', 'train', *config, *data, *workdir])}"
+        return options.like, _like(options).settings.data
+    return "", Data(max_words=_PARAGRAPH_WORDS) if options.paragraphs else Data()
