@@ -17,7 +17,8 @@ def coco_mirror(folder, count=40):
     for i in range(count):
         split = SPLITS[i % 5]
         part = "train" if split == "train" else "val"
-        number, file = 1000 + i, f"COCO_{part}2014_{1000 + i:012}.jpg"
+        number = 391890 + i
+        file = f"COCO_{part}2014_{number:012}.jpg"
         category = list(CATEGORIES)[i % 4]
         words = ["a", "picture", "of", ("no", "one", "two")[i % 3], CATEGORIES[category]]
         sentences = [{"raw": " ".join(words).capitalize() + ".", "tokens": words}] * 5
