@@ -172,7 +172,12 @@ def plugged(write, command):
     Image.new("RGB", (8, 8), "red").save("red.png")
 
 
-def test_plug_ins_with_old_digests_are_neither_edited_nor_stale(plugged, logged, command):
+@pytest.mark.parametrize("appended", ["", "class Other(UpDown):\n    size: int = 1\n"])
+def test_plug_ins_with_old_digests_are_neither_edited_nor_stale(appended, plugged, write, logged):
+    shutil.rmtree(pathlib.Path(files.CACHE, "code"))
+    if appended:
+        Run("run")  # This finds what the old digests stand for.
+        write({"the_lab.py": pathlib.Path("the_lab.py").read_text() + appended})
     run = Run("run")
     assert "the_lab" not in sys.modules
     today = {name: plugins.source_digest(name) for name in ("the_lab.Net", "the_lab.loss")}

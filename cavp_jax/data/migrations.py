@@ -8,12 +8,15 @@ import contextlib
 import dis
 import hashlib
 import inspect
+import os
+import pathlib
 import sys
 import types
 from collections.abc import Iterator
 from typing import Any
 
-from cavp_jax import plugins
+from cavp_jax import files, plugins
+from cavp_jax.data.features import digest_of
 from cavp_jax.plugins import modules
 
 Json = dict[str, Any]
@@ -38,11 +41,15 @@ def upgrade_features(features: Json) -> Json:
 def upgrade_digest(name: str, recorded: str) -> str:
     """Returns today's digest in place of an old one, if the code is still what was recorded.
 
-    The old one covered whole files. This imports nothing, as the name may be a stranger's.
+    The old one covered whole files. This imports nothing, as the name may be a stranger's. The
+    answer is kept in the user's cache, so that it outlasts an edit that changes no result.
     """
     if len(recorded) != _OLD_DIGITS:
         return recorded
     parent, _, attribute = name.rpartition(".")
+    kept = (
+        pathlib.Path(files.CACHE).expanduser() / "code" / digest_of(f"{name} {recorded}".encode())
+    )
     with contextlib.suppress(Exception):  # The code may be missing, or in any state.
         if parent == "__main__":
             sources = _script_sources(getattr(sys.modules[parent], attribute))
@@ -51,8 +58,11 @@ def upgrade_digest(name: str, recorded: str) -> str:
             sources = _module_sources(name if is_module else parent)
         old = hashlib.sha256("\0".join(sorted(set(sources))).encode()).hexdigest()
         if old.startswith(recorded):
-            return plugins.source_digest(name, imported=False)
-    return recorded
+            today = plugins.source_digest(name, imported=False)
+            with contextlib.suppress(OSError):  # The cache may be read-only.
+                files.write_bytes(kept, today.encode())
+            return today
+    return kept.read_text() if os.path.exists(kept) else recorded
 
 
 def _script_sources(plugin: Any) -> Iterator[str]:
