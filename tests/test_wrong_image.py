@@ -84,10 +84,11 @@ def test_a_number_never_beats_another_field(number, field, value, read):
         references.find_entries(results, "results", "--result-image-field")
 
 
-@pytest.mark.parametrize("form", ["feats/{}.npy", "https://example.org/get?file={}.jpg&x=1"])
-def test_any_kind_of_file_is_a_clue(form, read):
-    rows = [{"image_id": i, "source": form.format(n), "caption": "a"} for i, n in ROWS[:2]]
-    with pytest.raises(UserError, match="--image-field source"):
+@pytest.mark.parametrize("field", ["source", "file_name"])
+@pytest.mark.parametrize("form", ["feats/{}.npy", "{}.dcm", "https://a.org/get?file={}.jpg&x=1"])
+def test_any_kind_of_file_is_a_clue(field, form, read):
+    rows = [{"image_id": i, field: form.format(n), "caption": "a"} for i, n in ROWS[:2]]
+    with pytest.raises(UserError, match=f"--image-field {field}"):
         with_features(read(rows))
 
 
@@ -183,6 +184,16 @@ def test_splits_come_only_from_a_field_that_is_named_as_one(columns, asks, by_fl
         assert splits(read(text, split_field=field)) == by_flag
 
 
+def test_a_split_of_an_unknown_name_does_not_hide_the_test_split(read):
+    with pytest.raises(UserError, match="unknown split 'tr' in subset.* --split-field none"):
+        read("image,caption,subset\n1,a,tr\n2,a,tr\n3,a,test\n")
+
+
+def test_a_title_above_numbered_columns_is_no_image(read):
+    entries = read("My results,\n7,a dog\n8,a cat\n", image_field="1", caption_fields=["2"])
+    assert raw(entries) == {"7": ["a dog"], "8": ["a cat"]}
+
+
 def test_a_sheet_or_a_key_called_train_may_be_a_vehicle(read):
     book, content = openpyxl.Workbook(), io.BytesIO()
     for title in ("bus", "train"):
@@ -249,7 +260,7 @@ def test_questions_are_never_read_as_captions(keys, field, read):
 @pytest.mark.parametrize(
     "text",
     [
-        'a1 a dog, asleep\nb2  a "cat"\n',
+        'a1 a dog, asleep \nb2  a "cat"\n',
         'id caption\na1 a dog, asleep\nb2 a "cat"\n',
         'image n caption\na1 0 "a dog, asleep"\nb2 0 "a ""cat"""\n',
     ],

@@ -122,7 +122,8 @@ def _split(row: Row, choice: Choice) -> str | None:
         elif (split := fields.flagged_split(field)) and fields.as_boolean(text) is not None:
             (found if fields.as_boolean(text) else unflagged).add(split)
         elif text:
-            raise _BadRowError(f"unknown split {text!r:.60} in {field}; use train, val or test")
+            remedy = "use train, val or test, or give --split-field none"
+            raise _BadRowError(f"unknown split {text!r:.60} in {field}; {remedy}")
     if len(found) > 1:
         raise _BadRowError(f"{abbreviate(choice.splits)} disagree; choose one with --split-field")
     if found or not unflagged:

@@ -29,7 +29,9 @@ def clue_fields(rows: Sequence[Row], choice: Choice, hints: Hints) -> list[str]:
     if hints.image_field or not choice.images:
         return []
     columns = collections.defaultdict[str, list[tuple[str, str]]](list)
-    taken = {*choice.images, *choice.captions, *choice.splits}
+    # A second name of the image is compared as such, unless it is of a file such as 7.dcm.
+    names = (field for field in choice.images[1:] if not _has_other_files(rows, field))
+    taken = {choice.images[0], *names, *choice.captions, *choice.splits}
     for row in rows:
         image = str(row.fields.get(choice.images[0]))
         for path, value in leaves({k: v for k, v in row.fields.items() if k not in taken}):
@@ -50,16 +52,25 @@ def _is_file(text: str) -> bool:
     return bool(_ADDRESS.match(text) or _SUFFIX.search(text))
 
 
+def _has_other_files(rows: Sequence[Row], field: str) -> bool:
+    """Tells whether a field names files that are no photographs."""
+    texts = (_text(row.fields.get(field)) for row in rows)
+    return any(_SUFFIX.search(text) and not name_of(text).suffix for text in texts)
+
+
 def _may_be_ids(path: str, pairs: list[tuple[str, str]], image_field: str) -> bool:
     """Tells whether a field has a value of its own for each image. `pairs` are image and value."""
     images, texts = zip(*dict.fromkeys(pairs), strict=True)
     if len({*images}) < len(images) or len({*texts}) < len(texts):
         return False
+    if any(text.count(" ") > 2 for text in texts):  # These are sentences.
+        return False
     if _ADDRESS.match(images[0]):  # What is downloaded is often named by any id, or by its row.
         return True
     if len(texts) < _FEWEST_IMAGES or _ROW_NUMBER.fullmatch(path):
         return False
-    counts_rows = any(texts == tuple(map(str, range(n, n + len(texts)))) for n in (0, 1))
+    start = int(texts[0]) if texts[0].isdecimal() else 0
+    counts_rows = texts == tuple(map(str, range(start, start + len(texts))))
     return image_field == "id" or not counts_rows
 
 
@@ -87,7 +98,7 @@ def refusal(entry: Entry, clue: Clue, other: object, where: object) -> UserError
     """Makes the error for a clue that leads to `other`, which is an image of `where`."""
     return UserError(
         f"{entry.sources[0]}: which field names the image? It has {entry.names[0]} beside "
-        f"{clue.name}, in the field {clue.field}, and that is another image of {where}: {other}. "
+        f"{clue.name}, in the field {clue.field}, which is another image ({other}, in {where}). "
         f"Give {clue.flag} {clue.field}, or {clue.flag} with the field that was read."
     )
 

@@ -79,7 +79,9 @@ def _spaced_rows(text: str, path: object, hints: Hints) -> Iterator[Row]:
     if not _is_header(fields.column_names(header), hints):
         header = ["image", "caption"]
         rows.insert(0, (0, " ".join(header)))
-    cells = ((n, [*map(_unquoted, line.split(maxsplit=len(header) - 1))]) for n, line in rows)
+    cells = (
+        (n, [*map(_unquoted, line.strip().split(maxsplit=len(header) - 1))]) for n, line in rows
+    )
     return table_rows(cells, f"{path}, line", hints)
 
 
@@ -212,7 +214,8 @@ def _find_header(first: list[Cells], hints: Hints) -> tuple[list[str], int]:
             "for the caption."
         )
         return names, next(index for index, cells in rows.items() if _photo_columns(cells))
-    return names, 0
+    is_title = (len(cells) == 1 < width and " " in cells[0].strip() for cells in rows.values())
+    return names, sum(itertools.takewhile(bool, is_title))
 
 
 def _photo_columns(cells: Sequence[str]) -> set[int]:

@@ -269,7 +269,7 @@ def split_fields(rows: Sequence[Row], hints: Hints) -> tuple[str, ...]:
     columns = _columns(rows)
     if hints.split_field or "split" in columns:
         return _named(list(columns), [hints.split_field or "split"])
-    named = [n for n in columns if _SPLIT_FIELD.fullmatch(n) and _splits_among(columns[n])]
+    named = [n for n in columns if _SPLIT_FIELD.fullmatch(n) and _may_be_splits(columns[n])]
     flags = [name for name in columns if flagged_split(name)]
     # A lone field called `train` may say that the picture shows one.
     return tuple(named or (flags if len(flags) > 1 else ()))
@@ -286,6 +286,12 @@ def unread_split_field(rows: Sequence[Row], captions: Sequence[str]) -> str | No
         if is_flag or len(_splits_among(values)) > 1:
             return name
     return None
+
+
+def _may_be_splits(values: Sequence[Any]) -> bool:
+    """Tells whether most of the values name a split, or any names a split that is held out."""
+    named = {SPLIT_NAMES.get(str(value).strip().lower()) for value in values}
+    return bool(named & {"val", "test"} or _splits_among(values))
 
 
 def _splits_among(values: Sequence[Any]) -> set[str]:

@@ -43,7 +43,7 @@ class _Table:
         if len(best) > 1:
             raise UserError(
                 f"{name} could be any of the images {abbreviate(best)}. "
-                "Give its folder with its name."
+                "Give its folder with its name, or choose one field with --image-field."
             )
         return best[0] if best else None
 
