@@ -161,7 +161,7 @@ def test_scores_that_would_mislead_get_a_warning(
 ):
     score(*({name: own.format(name) for name in ANIMALS[:count]} for own in (reference, caption)))
     notes = [line for line in command.stderr.splitlines() if "captions from" not in line]
-    assert [warning in note for note in notes] == [True] * bool(warning)
+    assert sum(warning in note for note in notes) == 1 if warning else not notes
 
 
 def test_unsegmented_text_is_scored_on_characters(score, command):

@@ -55,7 +55,7 @@ def _is_file(text: str) -> bool:
 def _has_other_files(rows: Sequence[Row], field: str) -> bool:
     """Tells whether a field names files that are no photographs."""
     texts = (_text(row.fields.get(field)) for row in rows)
-    return any(_SUFFIX.search(text) and not name_of(text).suffix for text in texts)
+    return any(_is_file(text) and not name_of(text).suffix for text in texts)
 
 
 def _may_be_ids(path: str, pairs: list[tuple[str, str]], image_field: str) -> bool:
