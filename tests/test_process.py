@@ -8,19 +8,28 @@ import sys
 import pytest
 
 KEPT_AFTER_FREEING = """
-import ctypes, pathlib, resource, sys
-from cavp_jax.cli import process
+import ctypes, pathlib, resource, sys, threading
+from cavp_jax import cli
+from cavp_jax.cli import process, train
 
 def address_space():
     return int(pathlib.Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 
 process.importlib.util.find_spec = lambda name: None  # As with no accelerator's plug-in.
-process.keep_freed_memory()
-before, size = address_space(), int(sys.argv[1])
 libc = ctypes.CDLL(None)
 libc.malloc.restype = ctypes.c_void_p
-libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t(size))))
-print((address_space() - before) / size)
+
+def allocate():
+    before, size = address_space(), int(sys.argv[1])
+    libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t(size))))
+    print((address_space() - before) / size)
+
+def in_a_new_thread(options):
+    (thread := threading.Thread(target=allocate)).start()
+    thread.join()
+
+cli.train.run = in_a_new_thread
+cli.run_and_exit(["train"])
 """
 
 

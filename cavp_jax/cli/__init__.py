@@ -84,4 +84,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run_and_exit(argv: Sequence[str] | None = None) -> NoReturn:
     """Runs a command as the whole process."""
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] in ("train", "check", "prepare"):
+        process.keep_freed_memory()
     process.exit_with(main(argv))

@@ -93,7 +93,7 @@ def exit_with(status: int) -> NoReturn:
 
 
 def keep_freed_memory() -> None:
-    """Makes glibc reuse large blocks. It must come before JAX starts its threads.
+    """Makes glibc reuse large blocks. It must come before any thread starts.
 
     On a CPU, XLA allocates a step's buffers anew at each step. glibc would hand them back to the
     kernel, and faulting them in again takes up to a third of the step.

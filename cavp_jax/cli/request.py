@@ -1,9 +1,10 @@
 """The flags that say what to train. `train` and `check` take the same."""
 
 import argparse
+import contextlib
 from typing import TYPE_CHECKING
 
-from cavp_jax.cli import common, process
+from cavp_jax.cli import common
 from cavp_jax.errors import UserError
 
 if TYPE_CHECKING:
@@ -44,14 +45,19 @@ def make_plan(options: argparse.Namespace, download: bool) -> "Plan":
     overrides = _overrides(options.overrides) | ({"data.dir": options.data} if options.data else {})
     if (options.mirror or options.no_checksums) and not download:
         raise UserError("--mirror and --no-checksums are for a download. Add --download.")
-    process.keep_freed_memory()
     from cavp_jax.download.pipeline import DownloadOptions
+    from cavp_jax.runtime import cpu
     from cavp_jax.training import train
     from cavp_jax.training.plan import Plan
 
     origin = DownloadOptions(options.mirror, not options.no_checksums) if download else None
     plan = Plan.of(options.config, overrides, options.workdir, origin, _sweep(options))
-    train.start(plan.jobs[0].settings.runtime, plan.jobs[0].workdir)
+    settings = plan.jobs[0].settings
+    if not settings.runtime.distributed and not getattr(options, "target", None):
+        batch_sizes = [phase.batch_size for phase in settings.phases.values()]
+        with contextlib.suppress(RuntimeError):  # The program that calls us has started JAX.
+            cpu.divide_into_devices(settings.model.extra.get("hidden"), batch_sizes)
+    train.start(settings.runtime, plan.jobs[0].workdir)
     return plan
 
 
