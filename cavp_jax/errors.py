@@ -17,6 +17,11 @@ def abbreviate(names: Iterable[object], shown: int = 5) -> str:
     return ", ".join(names[:shown]) + more
 
 
+def reason(error: BaseException) -> str:
+    """Returns the start of a library's error text, short enough to quote in a message."""
+    return str(error).partition("\n")[0][:200].rstrip(".") or type(error).__name__
+
+
 @contextlib.contextmanager
 def as_user_error(where: object, remedy: str) -> Iterator[None]:
     """Reports any exception as a damaged file: a binary format's library may raise anything."""

@@ -19,6 +19,8 @@ import pathlib
 import shutil
 import stat
 import tempfile
+import time
+import uuid
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
@@ -28,7 +30,7 @@ import fsspec
 import numpy as np
 from etils import epath
 
-from cavp_jax.errors import UserError
+from cavp_jax.errors import UserError, reason
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,7 @@ _DRAFT = ".partial-"  # In the name of every temporary folder.
 _MANIFESTS = ("dataset.json", "run.json")
 _UNWRITABLE = (errno.EACCES, errno.EROFS, errno.ENOSPC)
 _UNPACKERS: dict[str, Callable] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_NFS_SECONDS = 90  # NFS remembers for up to a minute that a file did not exist.
 MAX_TEXT_BYTES = 2 * 2**30  # Karpathy's dataset_coco.json has 0.14 GB.
 
 
@@ -67,14 +70,28 @@ def size(path: PathLike) -> int:
 
 
 def children(folder: epath.Path) -> list[epath.Path]:
-    """Lists what a folder holds now, in order of name. A missing folder holds nothing."""
-    if not folder.exists():
+    """Lists what a folder holds now, in order of name.
+
+    A missing folder holds nothing. One that cannot be read raises an `OSError`.
+    """
+    try:
+        if not is_remote(folder):
+            return sorted(folder / name for name in os.listdir(folder))
+        # `epath`, which Orbax uses too, has a client that remembers what it has listed.
+        epath.backend.fsspec_backend.fs(folder).invalidate_cache()
+        bucket, name = _bucket(folder)
+        found = {child.rstrip("/") for child in bucket.ls(name, detail=False)}
+    except (FileNotFoundError, NotADirectoryError):
         return []
-    if not is_remote(folder):
-        return sorted(folder.iterdir())
-    bucket, name = _bucket(folder)
-    found = {child.rstrip("/") for child in bucket.ls(name, detail=False)}
     return sorted(folder / os.path.basename(child) for child in found - {name})
+
+
+def wait_for(file: epath.Path) -> None:
+    """Gives a file that another host has written the time to appear on this one."""
+    for _ in range(_NFS_SECONDS):
+        if file in children(file.parent) and file.exists():
+            return
+        time.sleep(1)
 
 
 def _bucket(path: PathLike) -> tuple[fsspec.AbstractFileSystem, str]:
@@ -279,6 +296,13 @@ def upload_folder(local: PathLike, target: PathLike) -> None:
         copy_file(epath.Path(file), epath.Path(target) / file.relative_to(local))
 
 
+def download_folder(source: epath.Path, local: epath.Path) -> None:
+    """Copies a folder's files to this machine, or raises if any of them cannot be read."""
+    local.mkdir()
+    for child in children(source):
+        (download_folder if child.is_dir() else copy_file)(child, local / child.name)
+
+
 def delete_folder(folder: epath.Path) -> None:
     """Deletes a folder, if there is one. Of a link, only the link is deleted.
 
@@ -349,6 +373,44 @@ def new_folder(path: PathLike) -> Iterator[epath.Path]:
             (target / _UPLOADING).unlink()
         else:
             os.rename(draft, target)
+
+
+@contextlib.contextmanager
+def trial_folder(parent: PathLike) -> Iterator[epath.Path]:
+    """Yields a hidden folder in which to try writing, and leaves no trace of it.
+
+    Any error in the block is reported as `parent` not being writable.
+    """
+    folder = absolute(parent) / f".check-{uuid.uuid4().hex}"
+    new = [] if is_remote(folder) else [path for path in folder.parents if not path.exists()]
+    try:
+        write_bytes(folder / "trial", b"")
+        yield folder
+        delete_folder(folder)
+    except Exception as error:  # A bucket's clients raise many kinds.
+        with contextlib.suppress(Exception):
+            delete_folder(folder)
+        remedy = "Choose another folder."
+        if is_remote(folder):
+            remedy = (
+                "Check the bucket's name, and your right to write there. A Compute Engine "
+                "instance with the default scopes can only read: give it --scopes=cloud-platform."
+            )
+        raise UserError(f"{parent} cannot be written: {reason(error)}. {remedy}") from error
+    finally:
+        for path in new:
+            with contextlib.suppress(OSError):  # Another process may use it by now.
+                os.rmdir(path)
+
+
+def check_locks(folder: epath.Path) -> None:
+    """Raises an `OSError` if the folder's file system has no locks. A bucket needs none."""
+    if not is_remote(folder):
+        try:
+            with filelock.FileLock(folder / ".lock", fallback_to_soft=False):
+                pass
+        except (OSError, NotImplementedError) as error:
+            raise OSError(f"checkpoints need file locks, and it has none ({error})") from error
 
 
 def claim(path: PathLike) -> contextlib.AbstractContextManager:

@@ -114,7 +114,7 @@ def test_every_command_that_takes_a_run(bucket, finished):
     assert "takes a checkpoint" in results[9][1]
     assert not bucket.names("runs/new")
     assert "already exists" in results[10][2]
-    assert "gs://misspelt/runs does not take a checkpoint" in results[11][2]
+    assert "gs://misspelt/runs cannot be written" in results[11][2]
 
 
 def test_explain_and_import(bucket, finished, album):

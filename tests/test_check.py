@@ -1,11 +1,13 @@
 """`cavp-jax check`, and what `train` refuses before it starts."""
 
+import errno
 import json
 import os
 
 import pytest
 from helpers import QUICK, TINY, flags, needs_java
 
+from cavp_jax.download.pipeline import DatasetDownload
 from cavp_jax.estimate import backbones, dry_run
 from cavp_jax.metrics import java
 from cavp_jax.runtime import devices
@@ -118,9 +120,47 @@ def test_what_would_stop_a_row_later_stops_it_now(
 
 def test_a_run_folder_that_takes_no_checkpoint(command, tmp_path):
     (tmp_path / "file").touch()
-    assert "does not take a checkpoint" in command(
+    assert "file/run cannot be written" in command(
         "check", "--workdir", tmp_path / "file/run", fails=True
     )
+
+
+def test_plain_train_refuses_checkpoints_that_will_not_fit(command, monkeypatch):
+    monkeypatch.setattr("cavp_jax.files.free_bytes", lambda path: 1e6)
+    assert "will not fit" in command("train", "--config=demo", fails=True)
+    assert not os.listdir()
+
+
+@pytest.fixture
+def no_download(monkeypatch):
+    monkeypatch.setattr(DatasetDownload, "run", lambda *_, **__: pytest.fail("It downloads."))
+    return "train", "--config=flickr8k_cavp", "--download"
+
+
+@pytest.mark.parametrize("flag", ["--workdir", "--data"])
+def test_an_output_that_cannot_be_written_is_found_before_the_download(
+    flag, no_download, command, tmp_path
+):
+    (tmp_path / "file").touch()
+    message = command(*no_download, flag, tmp_path / "file/deep/out", fails=True)
+    assert "cannot be written" in message
+    assert not os.listdir()
+
+
+def test_a_file_system_without_locks_is_found_before_the_download(
+    no_download, command, monkeypatch
+):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    assert "checkpoints need file locks" in command(*no_download, fails=True)
+    assert not os.listdir()
+
+
+@pytest.mark.parametrize("words", [["--download"], ["--seeds", "1"], ["--mirror", "here"]])
+def test_check_ignores_no_flag(words, command):
+    assert "With no --config" in command("check", *words, fails=True)
 
 
 @needs_java

@@ -35,7 +35,7 @@ from cavp_jax.runs.logs import MetricsLog, read_metrics
 from cavp_jax.runs.run import Run
 from cavp_jax.runtime import devices
 from cavp_jax.settings import Settings
-from cavp_jax.training import phases, progress, validation
+from cavp_jax.training import phases, progress, train, validation
 from cavp_jax.training.saving import Interrupted
 from cavp_jax.training.steps import StepInputs
 from cavp_jax.training.validation import Validator, comment_on
@@ -134,6 +134,12 @@ def test_an_interrupted_run_ends_as_an_undisturbed_one(phase, config, run, tmp_p
     assert without_times(tmp_path / "again") == without_times(run)
 
 
+def test_a_stop_request_is_honoured_in_epochs_of_one_step(config, tmp_path):
+    short = make_config(config, {"xe.epochs": 9, "data.train_images": 16})
+    with pytest.raises(Interrupted, match="step 2 of xe"):
+        train_and_evaluate(short, tmp_path, on_log=lambda row: signal.raise_signal(signal.SIGTERM))
+
+
 def test_a_stop_request_in_a_phases_last_validation_is_honoured(config, tmp_path, monkeypatch):
     def validate(*_):
         signal.raise_signal(signal.SIGTERM)
@@ -164,6 +170,80 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(config, run, finished
     train_and_evaluate(config, run)
     assert "last/9 is damaged" in caplog.text
     assert_trees_close(*(Run(r).last.latest()[1] for r in (run, finished[0])), rtol=0)
+
+
+def kept(run):
+    """The numbers and checksums of a run's best weights, and its log."""
+    best = {name: kind.latest() for name, kind in Run(run).best.items()}
+    return {name: (s.number, s.checksum) for name, s in best.items()}, read_metrics(Run(run).folder)
+
+
+def test_a_finished_run_without_its_last_checkpoint_is_only_scored(config, run, finished):
+    shutil.rmtree(run / "checkpoints/last")
+    shutil.rmtree(run / "scores")
+    with pytest.raises(UserError, match="has no checkpoints/last, so it cannot resume"):
+        train_and_evaluate(make_config(config, {"scst.epochs": 2}), run)
+    assert Run(run).settings.scst.epochs == 1
+    assert train_and_evaluate(config, run) == finished[1]
+    assert kept(run) == kept(finished[0])
+    assert not Run(run).last.numbers()
+
+
+def test_an_unfinished_run_without_its_last_checkpoint_is_refused(config, run):
+    shutil.rmtree(run / "checkpoints/last")
+    (run / "report.html").unlink()
+    log = run / "metrics.jsonl"
+    log.write_text("".join(log.read_text().splitlines(keepends=True)[:-2]))
+    with pytest.raises(UserError, match="has no checkpoints/last, so it cannot resume"):
+        train_and_evaluate(config, run)
+
+
+def test_epochs_that_are_trained_again_replace_no_better_weights(config, run, monkeypatch):
+    before = kept(run)[0]
+    shutil.rmtree(run / "checkpoints/last/9")
+    monkeypatch.setattr(Validator, "__call__", lambda *_: {"val_cider": -1.0})
+    train_and_evaluate(make_config(config, {"scst.epochs": 2, "evaluation.splits": ()}), run)
+    assert Run(run).last.numbers() == [9, 12]
+    assert kept(run)[0] == before
+
+
+def test_a_run_whose_best_weights_are_gone_does_not_pass_for_finished(config, run):
+    shutil.rmtree(run / "checkpoints/best_scst")
+    with pytest.raises(UserError, match="best_scst is gone"):
+        train_and_evaluate(config, run)
+
+
+@pytest.mark.parametrize(
+    ("references", "message"),
+    [([["a cat"]], "only one validation image"), ([["a cat"]] * 3, "have the same captions")],
+)
+def test_validation_that_cannot_tell_epochs_apart_is_not_used(
+    references, message, run, monkeypatch, logged
+):
+    dataset = Run(run).dataset()
+    monkeypatch.setattr(validation.seen, "held_out", lambda *_: np.arange(len(references)))
+    monkeypatch.setattr(dataset, "references", lambda split: dict(enumerate(references)))
+    assert validation.Validation(Run(run), dataset, None)("xe", None) == {}
+    assert message in logged.text
+
+
+def test_epochs_that_all_score_alike_are_pointed_out(run, logged):
+    row = {"phase": "xe", "val_cider": 0.6, "val_cider_shuffled": 0.1}
+    (run / "metrics.jsonl").write_text(f"{json.dumps(row)}\n" * 3)
+    comment_on(Run(run))
+    assert "could not tell the cross-entropy epochs apart" in logged.text
+
+
+def test_a_new_language_raises_only_the_cross_entropy_rate(config, run, monkeypatch):
+    opened = Run(run, make_config(config, {"optimizer.new_language_rate": 10.0}))
+    opened.manifest["start"] = {"new_language": True}
+    monkeypatch.setattr(opened, "variables", lambda which: Run(run).variables("xe"))
+    shutil.rmtree(run / "checkpoints/last")
+    dataset = opened.dataset()
+    codec = VocabularyMap(dataset, opened.vocabulary, opened.limits)
+    made = phases.make_phases(opened.model, dataset.split("train"), codec, opened.settings)
+    starts = [train._starting_point(opened, dataset, phase) for phase in made.values()]
+    assert [progress.rate_scale for _, progress in starts] == [10, 1]
 
 
 def test_resuming_with_changes(config, run, paragraph_scenes):

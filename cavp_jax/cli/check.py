@@ -25,15 +25,18 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from cavp_jax.estimate.accelerators import find_target
     from cavp_jax.estimate.cost import check
+    from cavp_jax.runtime import hosts
 
-    if not options.config and (options.overrides or options.data or options.target):
-        raise UserError("--data, --target and --config.a.b=value need a --config.")
+    names = "data target download mirror no_checksums seeds sweep overrides".split()
+    if not options.config and any(getattr(options, name) for name in names):
+        raise UserError("With no --config, `check` takes only --workdir and --json.")
     target = find_target(options.target) if options.target else None
     if target:
         process.load_gpu_compiler()
     plan = request.make_plan(options, download=True) if options.config else None
     workdir = plan.folder if plan else options.workdir or "runs"
-    report = check(plan, workdir, process.forget_programs, target)
+    with hosts.failing_together():
+        report = check(plan, workdir, process.forget_programs, target)
     if options.json:
         common.print_json(report)
     else:

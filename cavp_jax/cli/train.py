@@ -30,21 +30,21 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     plan = request.make_plan(options, options.download)
-    if not (plan.has_many or plan.origin or options.prepare_only):
-        _train_one(plan, options)  # It makes the same checks itself.
-        return
-    verdict = plan.verdict()
-    _refuse_blocked(plan, verdict, options.keep_going)
     from cavp_jax.estimate import disk
+    from cavp_jax.runtime import hosts
 
-    disk.refuse_shortage(plan, verdict)
-    plan.fetch(verdict)
-    if options.prepare_only:
-        return
-    if plan.has_many:
-        _train_many(plan, verdict, options)
-    else:
-        _train_one(plan, options)
+    with hosts.failing_together():
+        verdict = plan.verdict()
+        hosts.on_leader(lambda: _refuse_blocked(plan, verdict, options.keep_going))
+        hosts.on_each(lambda: disk.refuse_shortage(plan, verdict))
+        plan.fetch(verdict)
+        finished = list(verdict.ready)
+        if not options.prepare_only:
+            results = _train(plan, verdict, keep_start=not options.config)
+            hosts.on_leader(lambda: _print_results(plan, results, options.json))
+            finished = list(results)
+    if failed := [job.name for job in plan.jobs if job.name not in finished]:
+        raise UserError(f"These rows did not finish: {', '.join(failed)}. The reasons are above.")
 
 
 def _refuse_blocked(plan: "Plan", verdict: "Readiness", keep_going: bool) -> None:
@@ -55,30 +55,50 @@ def _refuse_blocked(plan: "Plan", verdict: "Readiness", keep_going: bool) -> Non
         return
     if not plan.has_many:
         raise UserError(*verdict.blocked.values())
-    if not verdict.ready or not (keep_going or plan.has_begun()):
+    if not verdict.ready or not (keep_going or verdict.has_begun):
         remedy = ["Give --keep-going to train the other rows."] if verdict.ready else []
         raise UserError("\n".join(["These rows cannot start.", *reasons(verdict.blocked), *remedy]))
     for reason in reasons(verdict.blocked):
         log.error(reason)
 
 
-def _train_one(plan: "Plan", options: argparse.Namespace) -> None:
+def _train(plan: "Plan", verdict: "Readiness", keep_start: bool) -> dict[str, dict]:
+    """Trains the runs, and returns their scores by name. Of many, one that fails stops no other."""
     from cavp_jax import train_and_evaluate
+
+    results = {}
+    for job in (job for job in plan.jobs if job.name in verdict.ready):
+        if not plan.has_many:
+            flags = {"keep_start": True} if keep_start else {}
+            return {job.name: train_and_evaluate(job.config, job.workdir, **flags)}
+        try:
+            results[job.name] = train_and_evaluate(job.config, job.workdir)
+        except UserError as error:
+            log.error("%s: %s", job.name, error)
+        except Exception:  # A plug-in may raise anything.
+            log.exception("%s failed:", job.name)
+        process.forget_programs()
+    return results
+
+
+def _print_results(plan: "Plan", results: dict[str, dict], as_json: bool) -> None:
     from cavp_jax.metrics.official import decoding_note
     from cavp_jax.runs.run import Run
+    from cavp_jax.tables.fill import fill_from_runs
+    from cavp_jax.tables.formats import markdown
     from cavp_jax.training.validation import comparison
 
-    (job,) = plan.jobs
-    if options.config:
-        results = train_and_evaluate(job.config, job.workdir)
-    else:
-        results = train_and_evaluate(job.config, job.workdir, keep_start=True)
-    if options.json:
-        common.print_json(results)
-        return
-    run = Run(job.workdir)
-    note = f"{decoding_note(run.config.decode, run.vocabulary.units)}\n{comparison(run)}"
-    common.print_scores(_rows(results), note.strip())
+    if as_json:
+        common.print_json(results if plan.has_many else results[plan.jobs[0].name])
+    elif not plan.has_many:
+        run = Run(plan.folder)
+        note = f"{decoding_note(run.config.decode, run.vocabulary.units)}\n{comparison(run)}"
+        common.print_scores(_rows(*results.values()), note.strip())
+    elif not plan.table:
+        rows = {row: s for name in results for row, s in _rows(results[name], name).items()}
+        common.print_scores(rows, "`cavp-jax compare` pools their seeds, and gives intervals.")
+    elif results:
+        print(*map(markdown, fill_from_runs(plan.table, plan.folder)), sep="\n")
 
 
 def _rows(results: dict, *name: str) -> dict[str, dict[str, float]]:
@@ -88,32 +108,3 @@ def _rows(results: dict, *name: str) -> dict[str, dict[str, float]]:
         for phase, by_split in results.items()
         for split, scores in by_split.items()
     }
-
-
-def _train_many(plan: "Plan", verdict: "Readiness", options: argparse.Namespace) -> None:
-    """Trains the runs side by side in --workdir. One that fails on the way stops no other."""
-    from cavp_jax import train_and_evaluate
-    from cavp_jax.tables.fill import fill_from_runs
-    from cavp_jax.tables.formats import markdown
-
-    results = {}
-    for job in plan.jobs:
-        try:
-            if job.name in verdict.ready:
-                results[job.name] = train_and_evaluate(job.config, job.workdir)
-        except UserError as error:
-            log.error("%s: %s", job.name, error)
-        except Exception:  # A plug-in may raise anything.
-            if job.settings.runtime.distributed:  # The other hosts may still be in this row.
-                raise
-            log.exception("%s failed:", job.name)
-        process.forget_programs()
-    if options.json:
-        common.print_json(results)
-    elif not plan.table:
-        rows = {row: s for name, own in results.items() for row, s in _rows(own, name).items()}
-        common.print_scores(rows, "`cavp-jax compare` pools their seeds, and gives intervals.")
-    elif results:
-        print(*map(markdown, fill_from_runs(plan.table, plan.folder)), sep="\n")
-    if failed := [job.name for job in plan.jobs if job.name not in results]:
-        raise UserError(f"These rows did not finish: {', '.join(failed)}. The reasons are above.")

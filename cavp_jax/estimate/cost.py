@@ -45,7 +45,7 @@ def check(
         "downloads": [],
         "runs": [],
         "warnings": [],
-        "problems": [problem] if problem else [],
+        "problems": [problem] if problem and not plan else [],  # Each run checks its folder.
     }
     if target:
         report["target"] = {"device": target.title, "memory_bytes": target.memory_limit()}
@@ -66,7 +66,7 @@ def _add_downloads(
     report: dict[str, Any], plan: Plan, readiness: Readiness, target: Target | None
 ) -> None:
     """Adds the data that is still to be fetched to the report, and any shortage of disk."""
-    for dataset in disk.downloads(plan, readiness):
+    for dataset in readiness.downloads.values():
         report["warnings"].append(f"{dataset.out} is not there yet, so `train` needs --download.")
         row = {
             "path": dataset.out,

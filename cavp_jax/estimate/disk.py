@@ -1,9 +1,14 @@
 """The disk that a plan takes: its checkpoints, and the data that it must fetch."""
 
+from etils import epath
+
+from cavp_jax import files
 from cavp_jax.data import disk
+from cavp_jax.data.dataset import Dataset
 from cavp_jax.data.facts import DataFacts
-from cavp_jax.download.pipeline import DatasetDownload
+from cavp_jax.data.records import record_file
 from cavp_jax.models.build import build_model, count_parameters, variable_shapes
+from cavp_jax.runtime import hosts
 from cavp_jax.settings import Settings
 from cavp_jax.training import sharing
 from cavp_jax.training.plan import Plan, Readiness
@@ -36,21 +41,35 @@ def checkpoint_bytes(plan: Plan, readiness: Readiness) -> dict[str, int]:
     return sizes
 
 
-def downloads(plan: Plan, readiness: Readiness) -> list[DatasetDownload]:
-    """Lists what must be fetched for the jobs that can start, each dataset once."""
-    wanted = (plan.acquisition(job) for job in plan.jobs if job.name in readiness.ready)
-    return list({dataset.out: dataset for dataset in wanted if dataset}.values())
-
-
 def refuse_shortage(plan: Plan, readiness: Readiness) -> None:
-    """Raises an error if the downloads, the prepared data and the checkpoints will not fit."""
-    needs = []
-    for dataset in downloads(plan, readiness):
-        if not dataset.options.checksums:  # Its sizes are unknown, so each stage checks its own.
-            return
-        needs += dataset.disk_needs()
-    size = sum(checkpoint_bytes(plan, readiness).values())
-    size -= sum(disk.used_bytes(job.workdir) for job in plan.jobs)
-    if needs or not plan.has_begun():
+    """Raises an error if the downloads, the data and the checkpoints will not fit this host."""
+    needs = _copy_needs(plan, readiness)
+    for dataset in readiness.downloads.values():
+        if dataset.options.checksums:  # Or its sizes are unknown, and each stage checks its own.
+            needs += dataset.disk_needs() if hosts.is_leader() else [dataset.files_need()]
+    # A run that has begun may have no more to write, and each save checks its own room.
+    if hosts.is_leader() and (readiness.downloads or not readiness.has_begun):
+        size = sum(checkpoint_bytes(plan, readiness).values())
+        size -= sum(disk.used_bytes(job.workdir) for job in plan.jobs)
         needs.append(disk.Need(f"the checkpoints, in {plan.folder}", plan.folder, size))
     disk.require_room(needs)
+
+
+def _copy_needs(plan: Plan, readiness: Readiness) -> list[disk.Need]:
+    """Lists the features in buckets that this host has still to copy to its own disk."""
+    cache = epath.Path(files.CACHE).expanduser() / "data"
+    sizes = {}
+    for job in (job for job in plan.jobs if job.name in readiness.ready):
+        data, facts = job.settings.data, readiness.ready[job.name]
+        if data.dir in sizes or not files.is_remote(data.dir):
+            continue
+        if data.dir in readiness.downloads:
+            # The leader's copy takes the room of the data that it prepares and uploads.
+            known = readiness.downloads[data.dir].options.checksums and not hosts.is_leader()
+            sizes[data.dir] = known * sum(facts.images.values()) * facts.regions * facts.width * 2
+            continue
+        dataset = Dataset(data.dir)
+        used = {*data.train_splits, "val", *job.settings.evaluation.splits} & facts.images.keys()
+        size = sum(files.size(record_file(dataset.folder, split)) for split in used)
+        sizes[data.dir] = size - disk.used_bytes(cache / dataset.manifest["fingerprint"])
+    return [disk.Need(f"a copy of {name}, in {cache}", cache, size) for name, size in sizes.items()]

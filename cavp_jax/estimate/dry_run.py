@@ -101,7 +101,7 @@ class DryRun:
         self.precision = (target or devices).precision(settings.runtime.precision)
         self.vocabulary = Vocabulary.of(f"w{word}" for word in range(facts.words))
         self.model = build_model(settings.model, settings.caag, len(self.vocabulary))
-        self.training_images = sum(facts.images[split] for split in settings.data.train_splits)
+        self.training_images = settings.data.count_training_images(facts.images)
 
     @functools.cached_property
     def variables(self) -> PyTree:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import logging
 import os
+import tempfile
 import zlib
 from typing import Any, NamedTuple
 
@@ -14,14 +15,14 @@ from etils import epath
 from jaxtyping import PyTree
 
 from cavp_jax import files
-from cavp_jax.errors import UserError
-from cavp_jax.runtime import hosts
+from cavp_jax.errors import UserError, reason
 
 log = logging.getLogger(__name__)
 
 _MARGIN = 2**21  # Bytes, for what Orbax writes beside the arrays.
-# Orbax moves old checkpoints here, and `files.delete_folder` keeps them out of a Drive's trash.
-_DISCARDED = "discarded"
+# On a disk Orbax renames a finished checkpoint. In a bucket it writes this file last.
+_COMMITTED = "commit_success.txt"
+_DRAFT = ".orbax-checkpoint-tmp"
 
 
 class Saved(NamedTuple):
@@ -42,7 +43,7 @@ def checksum(arrays: PyTree) -> int:
 class Checkpoints:
     """The numbered checkpoints in a folder. Each appears whole or not at all, and two are kept.
 
-    Every host holds the same arrays, so the leader writes them alone, and each host reads alone.
+    One process reads and writes them by itself. Among several hosts that is the leader.
     """
 
     def __init__(self, folder: epath.Path) -> None:
@@ -51,29 +52,33 @@ class Checkpoints:
 
     def numbers(self) -> list[int]:
         """Returns the numbers of the checkpoints that are there now, in order."""
-        if not files.children(self.folder):  # This also refreshes a bucket's listing.
-            return []
-        with self._manager() as manager:
-            return list(manager.all_steps())
+        found = [path for path in files.children(self.folder) if path.name.isdecimal()]
+        if files.is_remote(self.folder):
+            found = [path for path in found if (path / _COMMITTED).exists()]
+        return sorted(int(path.name) for path in found)
 
     def latest(self, with_arrays: bool = True) -> Saved | None:
         """Returns the newest checkpoint that is intact, on the host, or None if there are none."""
         numbers = self.numbers()
         for number in sorted(set(numbers) - self._damaged, reverse=True):
-            try:
-                return self._restore(number, with_arrays)
-            except Exception as error:  # Orbax and TensorStore raise many kinds.
-                self._damaged.add(number)
-                reason = str(error).partition("\n")[0][:150] or type(error).__name__
-                log.warning(f"{self.folder}/{number} is damaged ({reason}); trying the one before.")
+            if saved := self._read(number, with_arrays):
+                return saved
+            self._damaged.add(number)
         if numbers:
             raise UserError(
                 f"Every checkpoint in {self.folder} is damaged. Restore it from a copy."
             )
         return None
 
-    def save(self, number: int, arrays: PyTree, notes: dict[str, Any]) -> None:
-        """Writes a checkpoint, in place of any with this number or a higher one."""
+    def save(
+        self, number: int, arrays: PyTree, notes: dict[str, Any], beats_later: bool = False
+    ) -> None:
+        """Writes a checkpoint, and then deletes all the earlier ones but the newest.
+
+        Args:
+            number: Its number. It replaces one with the same.
+            beats_later: Whether it also supersedes those with higher numbers.
+        """
         arrays = jax.tree.map(np.asarray, arrays)  # Orbax would give a scalar back as another type.
         leaves = jax.tree.leaves(arrays)
         if not all(np.isfinite(leaf).all() for leaf in leaves):
@@ -81,63 +86,131 @@ class Checkpoints:
                 "Training diverged: the weights are no longer finite, and were not saved. Start a "
                 "new run with a lower learning_rate."
             )
-        self._damaged = {older for older in self._damaged if older < number}
-        if not hosts.is_leader():
-            return
-        content = ocp.args.Composite(
-            arrays=ocp.args.PyTreeSave(arrays),  # type: ignore[call-arg]
-            notes=ocp.args.JsonSave(notes | {"checksum": checksum(arrays)}),  # type: ignore[call-arg]
-        )
-        redone = [later for later in self.numbers() if later >= number]
+        numbers = self.numbers()
         try:
-            files.make_folder(self.folder)
-            with self._manager(writing=True) as manager:
-                for later in redone:
-                    manager.delete(later)
-                self._check_room(sum(leaf.nbytes for leaf in leaves))
-                manager.save(number, args=content, force=True)
-        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+            self._delete_unfinished(numbers)
+            self._check_room(sum(leaf.nbytes for leaf in leaves))
+            if number in numbers:
+                self._delete(number)
+            _write(self.folder / str(number), arrays, notes)
+        except Exception as error:  # Orbax, TensorStore and a bucket's client raise many kinds.
             raise UserError(
-                f"A checkpoint could not be written to {self.folder}: {str(error)[:200]}. The "
-                "earlier ones are intact. Free some space, and run the same command again."
+                f"A checkpoint could not be written to {self.folder}: {reason(error)}. The "
+                "earlier ones are intact. Free some space, or mend the cause, and run the same "
+                "command again."
             ) from error
-        files.delete_folder(self.folder / _DISCARDED)
+        self._damaged.discard(number)
+        spare = max((n for n in numbers if n < number and n not in self._damaged), default=None)
+        for other in numbers:
+            if other != spare and (other < number or (beats_later and other > number)):
+                self._delete(other)
 
-    def _manager(self, writing: bool = False) -> contextlib.closing[ocp.CheckpointManager]:
-        host = jax.process_index()
-        alone = ocp.options.MultiprocessingOptions(host, {host})
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=2,
-            create=False,
-            cleanup_tmp_directories=writing,
-            todelete_subdir=None if files.is_remote(self.folder) else _DISCARDED,
-            enable_async_checkpointing=False,
-            lightweight_initialize=True,
-            multiprocessing_options=alone,
-        )
-        # Compression would save under a tenth of the size, and triple the processor's work.
-        arrays = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
-        handlers = ocp.handlers.create_default_handler_registry(
-            arrays=arrays, notes=ocp.JsonCheckpointHandler(multiprocessing_options=alone)
-        )
-        manager = ocp.CheckpointManager(self.folder, options=options, handler_registry=handlers)
-        return contextlib.closing(manager)
+    def _delete(self, number: int) -> None:
+        """Deletes a checkpoint. First it ceases to be one, so a kill leaves no damaged one."""
+        path = self.folder / str(number)
+        if files.is_remote(path):
+            (path / _COMMITTED).unlink()
+        else:
+            path = path.rename(self.folder / f"{number}{_DRAFT}")
+        files.delete_folder(path)
+
+    def _delete_unfinished(self, numbers: list[int]) -> None:
+        """Deletes what a killed process was writing or deleting."""
+        for path in files.children(self.folder):
+            if _DRAFT in path.name or (path.name.isdecimal() and int(path.name) not in numbers):
+                files.delete_folder(path)
 
     def _check_room(self, size: int) -> None:
         """Raises if the disk is too full, which Orbax would report in pages of tracebacks."""
         free = files.free_bytes(self.folder)
         if free is not None and free < size + _MARGIN:
-            reason = f"{os.strerror(errno.ENOSPC)} for a checkpoint of {size / 1e6:,.0f} MB"
-            raise OSError(errno.ENOSPC, reason)
+            text = f"{os.strerror(errno.ENOSPC)} for a checkpoint of {size / 1e6:,.0f} MB"
+            raise OSError(errno.ENOSPC, text)
 
-    def _restore(self, number: int, with_arrays: bool) -> Saved:
-        items: dict[str, Any] = {"notes": ocp.args.JsonRestore()}
-        if with_arrays:
-            items["arrays"] = ocp.args.PyTreeRestore()
-        with self._manager() as manager:
-            restored = manager.restore(number, args=ocp.args.Composite(**items))
-        notes = dict(restored["notes"])
-        expected = notes.pop("checksum")
-        if with_arrays and checksum(restored["arrays"]) != expected:
-            raise ValueError("its checksum differs")
-        return Saved(number, restored.get("arrays"), notes, expected)
+    def _read(self, number: int, with_arrays: bool) -> Saved | None:
+        """Returns a checkpoint, or None if it is damaged.
+
+        Orbax raises the same errors for bad bytes as for a timeout. So after any error the files
+        are copied to this machine. Only if they all arrive, and still do not open, is it damage.
+        """
+        path = self.folder / str(number)
+        with contextlib.suppress(Exception):
+            return _restore(path, with_arrays)
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                files.download_folder(path, copy := epath.Path(folder, path.name))
+                return _restore_unless_damaged(copy, with_arrays, path)
+        except Exception as error:
+            raise UserError(
+                f"{path} could not be read: {reason(error)}. Nothing was changed. Run the same "
+                "command again once it can be read."
+            ) from error
+
+
+def save_if_best(best: Checkpoints, number: int, variables: PyTree, score: float | None) -> None:
+    """Saves weights unless those in `best` validated better. In a tie the later step wins."""
+    if held := best.latest(with_arrays=False):
+        held_score = held.notes.get("val_cider")
+        is_tie = score is None or held_score is None or score == held_score
+        is_better = number > held.number if is_tie else score > held_score
+        if not is_better:
+            return
+    best.save(number, variables, {"val_cider": score}, beats_later=True)
+
+
+def check_writable(folder: files.PathLike) -> None:
+    """Raises unless a small checkpoint can be saved in a folder, and read back."""
+    with files.trial_folder(folder) as trial:
+        files.check_locks(trial)
+        _write(trial / "0", {"weights": np.arange(1000, dtype=np.float32)}, {})
+        _restore(trial / "0", with_arrays=True)
+
+
+def _checkpointer() -> contextlib.closing[ocp.Checkpointer]:
+    host = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(host, {host})
+    # Compression would save under a tenth of the size, and triple the processor's work.
+    arrays = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
+    handlers = ocp.handlers.create_default_handler_registry(
+        arrays=arrays, notes=ocp.JsonCheckpointHandler(multiprocessing_options=alone)
+    )
+    options = ocp.CompositeOptions(
+        multiprocessing_options=alone,
+        async_options=ocp.AsyncOptions(create_directories_asynchronously=False),
+    )
+    handler = ocp.CompositeCheckpointHandler(composite_options=options, handler_registry=handlers)
+    return contextlib.closing(ocp.Checkpointer(handler, multiprocessing_options=alone))
+
+
+def _write(path: epath.Path, arrays: PyTree, notes: dict[str, Any]) -> None:
+    content = ocp.args.Composite(
+        arrays=ocp.args.PyTreeSave(arrays),  # type: ignore[call-arg]
+        notes=ocp.args.JsonSave(notes | {"checksum": checksum(arrays)}),  # type: ignore[call-arg]
+    )
+    files.make_folder(path.parent)
+    with _checkpointer() as checkpointer:
+        checkpointer.save(path, args=content)
+
+
+def _restore(path: epath.Path, with_arrays: bool) -> Saved:
+    items: dict[str, Any] = {"notes": ocp.args.JsonRestore()}
+    if with_arrays:
+        items["arrays"] = ocp.args.PyTreeRestore()
+    with _checkpointer() as checkpointer:
+        restored = checkpointer.restore(path, args=ocp.args.Composite(**items))
+    notes = dict(restored["notes"])
+    expected = notes.pop("checksum")
+    if with_arrays and checksum(restored["arrays"]) != expected:
+        raise ValueError("its checksum differs")
+    return Saved(int(path.name), restored.get("arrays"), notes, expected)
+
+
+def _restore_unless_damaged(copy: epath.Path, with_arrays: bool, path: epath.Path) -> Saved | None:
+    """Opens a local copy of the checkpoint at `path`. This machine's own failures are raised."""
+    try:
+        return _restore(copy, with_arrays)
+    except Exception as error:
+        if isinstance(error, MemoryError | OSError) and not isinstance(error, FileNotFoundError):
+            raise
+        log.warning(f"{path} is damaged ({reason(error)}); trying the one before.")
+        return None

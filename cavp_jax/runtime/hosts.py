@@ -1,14 +1,24 @@
-"""Several processes that train one run. Each runs the same code, and the leader writes files."""
+"""Several processes that train one run.
 
+All run the same code. The leader alone reads and writes the run's folder, and tells the others what
+it found, because a host's view of a bucket or of NFS may be out of date.
+"""
+
+import contextlib
+import itertools
+import os
 import pickle
 import signal
+import sys
 import threading
 import time
-from collections.abc import Callable
-from typing import TypeVar
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, TypeVar
 
 import jax
 import numpy as np
+from jax._src import distributed
 from jax.experimental import multihost_utils
 from jaxtyping import PyTree
 
@@ -16,8 +26,18 @@ from cavp_jax.errors import UserError
 
 T = TypeVar("T")
 
-_WORKING, _DONE, _FAILED = range(3)
-_POLL_SECONDS = 0.2
+_FAILURES = "cavp_jax/failures/"
+_POLL_SECONDS = 0.5
+_FOREVER_MS = 365 * 24 * 3600 * 1000
+_FAREWELL_MS = 30_000  # How long a failing job waits for every host to have heard of it.
+_CHUNK_BYTES = 2**26  # The most that goes through the devices at once.
+
+_meetings = itertools.count()
+_leaving = threading.Lock()
+
+
+class LeaderError(UserError):
+    """An error in the leader's work. All hosts raise it together, so they can go on together."""
 
 
 def join(coordinator: str, bind: str, processes: int, process: int) -> None:
@@ -48,10 +68,13 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
-def barrier(name: str) -> None:
-    """Waits until every host has come here."""
+def barrier() -> None:
+    """Waits until every host has come here, however long that takes.
+
+    An exchange between devices would give up after a few minutes, as would JAX's barrier at exit.
+    """
     if jax.process_count() > 1:
-        multihost_utils.sync_global_devices(name)
+        _coordinator().wait_at_barrier(f"cavp_jax/barrier/{next(_meetings)}", _FOREVER_MS)
 
 
 def gather(tree: PyTree) -> PyTree:
@@ -61,45 +84,113 @@ def gather(tree: PyTree) -> PyTree:
 
 def gather_objects(value: T) -> list[T]:
     """Gives every host the list of all hosts' Python values, the leader's first."""
+    barrier()
     content = pickle.dumps(value)
     longest = int(gather(np.array([len(content)], np.int32)).max())
-    # Each new length is compiled, so it is rounded up to a power of two. Pickle ignores the rest.
-    padded = np.frombuffer(content.ljust(2 ** longest.bit_length()), np.uint8)
-    return [pickle.loads(row.tobytes()) for row in gather(padded[None])]
+    return [pickle.loads(row.tobytes()) for row in gather(_padded(content, longest)[None])]
 
 
 def on_each(work: Callable[[], T]) -> T:
-    """Runs `work` on this host, and returns its result once all hosts have finished theirs.
-
-    JAX's barriers, the one at exit too, abort every host after a few minutes. So a thread on each
-    host tells the others, several times a second, whether it is still working.
-    """
-    if jax.process_count() == 1:
-        return work()
-    status = _WORKING
-    statuses = [_WORKING]
-
-    def exchange_statuses() -> None:
-        nonlocal statuses
-        while _WORKING in statuses and _FAILED not in statuses:
-            time.sleep(_POLL_SECONDS)
-            statuses = gather(np.array([status], np.int32)).tolist()
-
-    messenger = threading.Thread(target=exchange_statuses, daemon=True)
-    messenger.start()
-    try:
-        result = work()
-        status = _DONE
-    except BaseException:
-        status = _FAILED
-        raise
-    finally:
-        messenger.join()
-    if set(statuses) != {_DONE}:
-        raise UserError("Another host has stopped. Its log says why.")
+    """Runs `work` on this host, and returns its result once all hosts have finished theirs."""
+    result = work()
+    barrier()
     return result
 
 
 def on_leader(work: Callable[[], T]) -> T | None:
-    """Runs `work` on the leader. The other hosts wait, however long it takes, and get None."""
-    return on_each(work if is_leader() else lambda: None)
+    """Runs `work` on the leader. The other hosts wait for it, and get None or its `UserError`."""
+    if jax.process_count() == 1:
+        return work()
+    result = problem = None
+    try:
+        result = work() if is_leader() else None
+    except UserError as error:
+        problem = str(error)
+    if (problem := _broadcast(problem)) is not None:
+        raise LeaderError(problem)
+    return result
+
+
+def from_leader(work: Callable[[], T]) -> T:
+    """Runs `work` on the leader, and gives every host its result, which may be of any size."""
+    return _broadcast(on_leader(work)) if jax.process_count() > 1 else work()
+
+
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """Ends every host's process, with the same message, if the block raises on any of them.
+
+    The others may be waiting for that host inside a step, where no exception can reach them. So a
+    thread on each host watches for failures.
+    """
+    if jax.process_count() == 1:
+        yield
+        return
+    finished = threading.Event()
+
+    def watch() -> None:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # JAX itself reports a lost leader.
+            while not finished.wait(_POLL_SECONDS):
+                for _, message in _coordinator().key_value_dir_get(_FAILURES):
+                    _leave(message)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+        barrier()
+    except LeaderError:
+        raise
+    except Exception as error:
+        is_expected = isinstance(error, UserError | OSError)
+        message = f"host {jax.process_index()}: {error if is_expected else traceback.format_exc()}"
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            _coordinator().key_value_set(f"{_FAILURES}{jax.process_index()}", _sendable(message))
+        _leave(message)
+    finally:
+        finished.set()
+        watcher.join()
+
+
+def _leave(message: str) -> NoReturn:
+    """Prints a failure, and ends this process once all hosts have done so."""
+    with _leaving:
+        try:
+            print(f"error: {message}", file=sys.stderr, flush=True)
+            sys.stdout.flush()
+            _coordinator().wait_at_barrier("cavp_jax/farewell", _FAREWELL_MS)
+            if is_leader():  # JAX aborts a host that outlives the coordinator, which runs here.
+                time.sleep(2 * _POLL_SECONDS)
+        finally:
+            os._exit(1)
+
+
+def _sendable(message: str) -> str:
+    """Escapes what UTF-8 cannot hold, such as the undecodable bytes of a file's name."""
+    return message.encode(errors="backslashreplace").decode()
+
+
+def _coordinator() -> Any:
+    """Returns the client of JAX's coordination service, which has no public name."""
+    return distributed.global_state.client
+
+
+def _broadcast(value: Any) -> Any:
+    """Gives every host the leader's value."""
+    content = pickle.dumps(value) if is_leader() and value is not None else b""
+    key = f"cavp_jax/length/{next(_meetings)}"
+    if is_leader():
+        _coordinator().key_value_set(key, str(len(content)))
+    barrier()
+    length = int(_coordinator().blocking_key_value_get(key, _FOREVER_MS))
+    received = bytearray()
+    for start in range(0, length, _CHUNK_BYTES):
+        size = min(length - start, _CHUNK_BYTES)
+        chunk = _padded(content[start : start + size], size)
+        received += multihost_utils.broadcast_one_to_all(chunk).tobytes()[:size]
+    return pickle.loads(received) if length and not is_leader() else value
+
+
+def _padded(content: bytes, size: int) -> np.ndarray:
+    """Returns at least `size` bytes as an array. Each length is compiled, so it is a power of 2."""
+    return np.frombuffer(content.ljust(2 ** max((size - 1).bit_length(), 12)), np.uint32)

@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 from cavp_jax import files
 from cavp_jax.config import flatten
 from cavp_jax.data.facts import DataFacts
+from cavp_jax.data.objects import are_objects
 from cavp_jax.data.tagging import Tagger
 from cavp_jax.download.pipeline import DatasetDownload, DownloadOptions
 from cavp_jax.errors import UserError, abbreviate
@@ -42,6 +43,8 @@ class Readiness(NamedTuple):
 
     ready: dict[str, DataFacts]
     blocked: dict[str, str]  # With the reason.
+    downloads: dict[str, DatasetDownload]  # What the ready ones lack, by the data's folder.
+    has_begun: bool  # Whether an earlier command has started any of the jobs.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +99,7 @@ class Plan:
             jobs[folder] = Job(title, config, f"{parent.rstrip('/')}/{folder}")
         return cls(list(jobs.values()), parent, table, origin, has_many=True)
 
-    def acquisition(self, job: Job) -> DatasetDownload | None:
+    def _acquisition(self, job: Job) -> DatasetDownload | None:
         """Returns the download that a job needs, if it needs one and downloading is allowed."""
         data = job.settings.data
         if self.origin is None or not data.source or not preflight.lacks_data(data):
@@ -107,26 +110,36 @@ class Plan:
         if job.config.init_from:  # The data must have the features that those weights take.
             source = open_run(job.config.init_from)
             made = source.features.get("source")
-            like = FeatureSpec.stored(made, source.name) if made else None
+            if made and not are_objects(source.features):
+                like = FeatureSpec.stored(made, source.name)
         acquisition = DatasetDownload.of(data, self.origin, like)
         if not acquisition.source.captions:
             raise UserError(
                 f"{data.source} has no captions to train on. Change config.data.source."
             )
+        out = files.absolute(acquisition.out)
+        for folder in (acquisition.folder, out if files.is_remote(out) else out.parent):
+            with files.trial_folder(folder):
+                pass
         return acquisition
 
     def verdict(self) -> Readiness:
-        """Checks each job, and writes nothing."""
-        verdict = Readiness({}, {})
+        """Has the leader check each job. It leaves nothing behind."""
+        return hosts.from_leader(self._verdict)
+
+    def _verdict(self) -> Readiness:
+        verdict = Readiness({}, {}, {}, any(is_run(job.workdir) for job in self.jobs))
         for job in self.jobs:
             try:
-                acquisition = self.acquisition(job)
+                acquisition = self._acquisition(job)
                 tag = bool(job.config.xe.cloning_weight)
                 if acquisition and tag:
                     Tagger()  # It raises if the tagger is not installed.
                 expected = acquisition.facts(tag) if acquisition else None
                 folder = epath.Path(job.workdir)
                 verdict.ready[job.name] = preflight.check_run(job.config, folder, expected)
+                if acquisition:
+                    verdict.downloads[acquisition.out] = acquisition
             except UserError as error:
                 verdict.blocked[job.name] = str(error)
             except Exception:  # A plug-in may raise anything.
@@ -135,20 +148,12 @@ class Plan:
                 verdict.blocked[job.name] = traceback.format_exc(limit=-1).strip()
         return verdict
 
-    def has_begun(self) -> bool:
-        """Returns whether an earlier command has started any of the jobs."""
-        return any(is_run(job.workdir) for job in self.jobs)
-
     def fetch(self, verdict: Readiness) -> None:
         """Downloads and prepares the data of the jobs that are ready."""
         jobs = [job for job in self.jobs if job.name in verdict.ready]
         tagged = {job.config.data.dir for job in jobs if job.config.xe.cloning_weight}
-        # All hosts make the same list before any of them writes.
-        downloads = {job.config.data.dir: self.acquisition(job) for job in jobs}
-        hosts.barrier("downloads listed")
-        for folder, download in downloads.items():
-            if download:
-                download.run(tag=folder in tagged)
+        for folder, download in verdict.downloads.items():
+            download.run(tag=folder in tagged)
 
 
 def reasons(blocked: Mapping[str, str]) -> list[str]:

@@ -18,7 +18,7 @@ from cavp_jax.metrics.rewards import check_reward
 from cavp_jax.models.build import build_model
 from cavp_jax.models.contract import check_shapes
 from cavp_jax.models.protocol import Model
-from cavp_jax.runs import locate
+from cavp_jax.runs import checkpoints, locate
 from cavp_jax.runs.run import check_boxes, is_run
 from cavp_jax.settings import DEFAULTS, Caag, Data, Evaluation, Settings
 from cavp_jax.training.objectives import objective
@@ -57,7 +57,7 @@ def cautions(evaluation: Evaluation, facts: DataFacts) -> list[str]:
     """Returns warnings about what will not stop the run, but is better known before it."""
     notes = []
     if evaluation.splits:
-        missing = official.unavailable(evaluation.metrics, _references(facts))
+        missing = official.unavailable(evaluation.metrics, _references(facts), evaluation.tokenizer)
         notes += official.missing_notes(missing, "Will not be scored")
     for split in evaluation.splits:
         if split not in facts.images:
@@ -79,8 +79,11 @@ def _references(facts: DataFacts) -> list[str]:
 
 
 def _check_folder(folder: epath.Path) -> None:
+    """Refuses a folder that cannot be written, is being trained in, or holds something else."""
+    checkpoints.check_writable(folder)
     if is_run(folder):
-        return
+        with files.sole_writer(folder):
+            return
     # A start that was cut short may have left these.
     ours = ("data", "style.json", "vocabulary.json", "training_images.npz")
     names = [path.name for path in files.children(folder)]
@@ -107,7 +110,7 @@ def _check_settings(settings: Settings, model: Model) -> None:
     for problem, present in problems.items():
         if present:
             raise UserError(f"config.{problem}.")
-    official.check_metrics(settings.evaluation.metrics)
+    official.check_metrics(settings.evaluation.metrics, settings.evaluation.tokenizer)
     for split in settings.evaluation.splits:
         if split != "train" and split in data.train_splits:
             raise UserError(
@@ -139,7 +142,7 @@ def _find_data(settings: Settings) -> DataFacts:
         wanted["backbone"] = FeatureSpec.of(data.backbone).backbone
     differs = not wanted.items() <= made.items()
     if data.backbone == UNCROPPED:  # Plain `dinov2` names older, uncropped data too.
-        differs |= "resize" in made
+        differs |= made.get("resize", "bicubic") != "bicubic"
     if is_plugin(data.backbone):
         differs = not made or bool(source_difference(FeatureSpec.chosen(data).to_dict(), made))
     if differs:

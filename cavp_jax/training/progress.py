@@ -53,17 +53,16 @@ class Progress:
             phase, earlier_steps=self.total_steps, seconds=self.seconds, lines=self.lines
         )
 
-    def end_epoch(self, score: float | None, settings: Phase) -> bool:
-        """Takes in a validation score, lowers the rate on a plateau, and says if it is the best."""
-        if score is None or self.best is None or score > self.best:
+    def end_epoch(self, score: float | None, settings: Phase) -> None:
+        """Takes in a validation score, and lowers the rate on a plateau. Scores of 0 make none."""
+        if score is None or not self.best or score > self.best:
             self.best = score
             self.stalled = 0
-            return True
+            return
         self.stalled += 1
         if settings.schedule == "plateau" and self.stalled >= settings.decay_every:
             self.rate_scale *= settings.decay_rate
             self.stalled = 0
-        return False
 
 
 class Reporter:
@@ -72,6 +71,7 @@ class Reporter:
     def __init__(
         self, run: Run, phase: PhaseRunner, progress: Progress, on_log: OnLog | None
     ) -> None:
+        self.must_stop = False  # Whether any host has asked to, in the reports read so far.
         self._phase = phase
         self._progress = progress
         self._on_log = on_log
@@ -85,14 +85,11 @@ class Reporter:
         quiet = None if hosts.is_leader() else True
         self._bar = tqdm(desc=phase.name, total=self._steps, initial=progress.step, disable=quiet)
 
-    def add(self, report: Report) -> tuple[bool, bool]:
-        """Queues a step's report, and returns whether any host has asked to save, and to stop."""
+    def add(self, report: Report) -> bool:
+        """Queues a step's report, and returns whether any host has asked to save."""
         self._progress.seconds = self._seconds()
         self._unread.append((self._progress.step, report))
-        if len(self._unread) <= _LAG:
-            return False, False
-        oldest = self._read_oldest()
-        return bool(oldest.save), bool(oldest.stop)
+        return len(self._unread) > _LAG and bool(self._read_oldest().save)
 
     def end_epoch(self, scores: dict[str, float]) -> None:
         """Logs the epoch's last steps, its validation scores, and the time that is left."""
@@ -128,6 +125,7 @@ class Reporter:
         """Adds a report's metrics to the sums, and writes their means if a row is due."""
         step, on_devices = self._unread.popleft()
         report = devices.unreplicate(on_devices)
+        self.must_stop |= bool(report.stop)
         unlogged = self._progress.unlogged
         for name, (total, count) in report.metrics.items():
             old_total, old_count = unlogged.get(name, (0.0, 0.0))

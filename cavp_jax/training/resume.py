@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import math
 import os
 import shlex
 from typing import Any
@@ -22,6 +23,7 @@ from cavp_jax.metrics.language import language_of
 from cavp_jax.models.build import model_class
 from cavp_jax.runs import locate, seen, trust
 from cavp_jax.runs.export import lineage
+from cavp_jax.runs.logs import read_metrics
 from cavp_jax.runs.run import Run, is_run
 from cavp_jax.runtime import devices, hosts
 from cavp_jax.settings import Data, Evaluation, Settings
@@ -36,16 +38,17 @@ _KEPT = ("default_weights", "validation_decode", "precisions", "start", "derived
 
 def open_dataset(data: Data, folder: epath.Path) -> Dataset:
     """Opens the config's data, or the scenes that it generates inside the run's folder."""
-    if data.dir:
-        return Dataset(data.dir)
+    place = epath.Path(data.dir or folder / "data")
 
     def generate() -> None:
-        if files.is_free(folder / "data"):
+        if not data.dir and files.is_free(place):
             log.info("Generating %d scenes", data.scenes)
-            prepare_scenes(folder / "data", data.scenes, data.scene_paragraphs)
+            prepare_scenes(place, data.scenes, data.scene_paragraphs)
 
     hosts.on_leader(generate)
-    return Dataset(folder / "data")
+    if not hosts.is_leader():
+        files.wait_for(place / "dataset.json")
+    return Dataset(place)
 
 
 def with_usable_fit(config: ConfigDict, dataset: Dataset) -> ConfigDict:
@@ -66,16 +69,34 @@ def with_usable_fit(config: ConfigDict, dataset: Dataset) -> ConfigDict:
 
 def create_or_resume(config: ConfigDict, folder: epath.Path, dataset: Dataset) -> Run:
     """Creates the run or, if it has begun, checks that resuming it with this config is sound."""
-    old = begun_run(folder)
-    if old:
-        check_resumable(old, config, dataset.manifest["fingerprint"])
-    hosts.barrier("checked")
-    hosts.on_leader(lambda: _write_run(config, folder, dataset, old))
-    run = Run(folder, config)  # Each host has its own `runtime`.
+    settings = Settings.of(config)
+    fingerprint = dataset.manifest["fingerprint"]
+    by_host = hosts.gather_objects(settings.result_fields() | {"the data": fingerprint})
+
+    def open_run() -> Run:
+        _check_hosts_agree(by_host)
+        if old := begun_run(folder):
+            check_resumable(old, config, fingerprint)
+        _write_run(config, folder, dataset, old)
+        run = Run(folder, config)
+        _ = run.vocabulary, run.style  # They are read now, and so reach the other hosts too.
+        return run
+
+    run = hosts.from_leader(open_run)
+    run.config, run.settings = config, settings  # Each host has its own `runtime`.
     with contextlib.suppress(OSError):  # The cache may be read-only.
         # Not the backbone that the data names, as the data may be a stranger's.
         trust.allow([*plugins.named(run.settings), run.settings.data.backbone])
     return run
+
+
+def _check_hosts_agree(by_host: list[dict[str, Any]]) -> None:
+    for host, fields in enumerate(by_host):
+        if different := [name for name, value in by_host[0].items() if fields.get(name) != value]:
+            raise UserError(
+                f"Hosts 0 and {host} differ in {abbreviate(different)}. Give all hosts the same "
+                "config and the same data."
+            )
 
 
 def begun_run(folder: epath.Path) -> Run | None:
@@ -116,6 +137,39 @@ def check_resumable(run: Run, config: ConfigDict, fingerprint: str) -> None:
             f"The source of {abbreviate(edited)} has changed since it trained {folder}. Restore "
             f"it, or choose another --workdir. To go on from that run's weights, {further}."
         )
+    if has_lost_its_state(run) and not _is_finished(run, settings):
+        raise UserError(
+            f"{folder} has no checkpoints/last, so it cannot resume. `cavp-jax evaluate {folder}` "
+            f"scores its best weights. To go on from them, {further}."
+        )
+
+
+def has_lost_its_state(run: Run) -> bool:
+    """Returns whether a run has trained weights, but checkpoints/last is gone.
+
+    Best weights are saved first, so a run that was killed in its first save has only those. It has
+    lost nothing that starting again does not give back.
+    """
+    if run.last.numbers() or not run.has_weights:
+        return False
+    if (run.folder / "report.html").exists():
+        return True
+    settings = run.settings
+    name, phase = next(iter(settings.phases.items()))
+    if name == "xe" and run.best["scst"].numbers():
+        return True
+    if name == "xe" and settings.xe.shared:  # Its first save is of the whole phase.
+        return False
+    splits = run.manifest["data"]["splits"]
+    images = settings.data.count_training_images({key: splits[key]["images"] for key in splits})
+    return run.best[name].numbers() != [math.ceil(images / phase.batch_size)]
+
+
+def _is_finished(run: Run, settings: Settings) -> bool:
+    """Returns whether a run's log reaches the last epoch that `settings` ask for."""
+    name, phase = list(settings.phases.items())[-1]
+    rows = read_metrics(run.folder)
+    return any(row["phase"] == name and row["epoch"] >= phase.epochs for row in rows)
 
 
 def check_same_start(folder: epath.Path, init_from: str) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from cavp_jax.runs.checkpoints import save_if_best
 from cavp_jax.runs.run import Run
 from cavp_jax.runtime import devices, hosts
 from cavp_jax.training.optimizer import TrainState
@@ -22,7 +23,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Saver:
-    """Writes a run's checkpoints from a thread, one at a time."""
+    """Writes a run's checkpoints from a thread of the leader's, one at a time."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -36,29 +37,39 @@ class Saver:
         minutes = (time.monotonic() - self._saved_at) / 60
         return has_failed or minutes > self._run.settings.runtime.checkpoint_minutes
 
-    def save(self, state: TrainState, progress: Progress, is_best: bool) -> None:
-        """Starts to save a replicated state, and raises the error of the save before, if any."""
-        self._writing.result()
-        # The next step overwrites `state`. Copying it on the devices is quick, unlike fetching it.
-        snapshot = jax.block_until_ready(jax.device_put(state, may_alias=False))
-        notes = dataclasses.asdict(progress)
-        number = progress.total_steps
-        self._writing = self._thread.submit(self._write, [snapshot], number, notes, is_best)
+    def save(self, state: TrainState, progress: Progress, scores: dict[str, float] | None) -> None:
+        """Starts to save a replicated state, once the save before has succeeded.
+
+        `scores` are the validation scores at an epoch's end, and None within an epoch.
+        """
+        self.wait()
+        if hosts.is_leader():
+            # The next step overwrites `state`. A copy on the devices is quicker than fetching it.
+            snapshot = jax.block_until_ready(jax.device_put(state, may_alias=False))
+            notes = dataclasses.asdict(progress)
+            number = progress.total_steps
+            self._writing = self._thread.submit(self._write, [snapshot], number, notes, scores)
         self._saved_at = time.monotonic()
 
+    def wait(self) -> None:
+        """Has all hosts wait for the save under way, and raise its error, if any."""
+        hosts.on_leader(self._writing.result)
+
     def close(self) -> None:
-        """Waits for the save under way, and raises its error, if any."""
         self._thread.shutdown()
-        self._writing.result()
 
     def _write(
-        self, snapshots: list[TrainState], number: int, notes: dict[str, Any], is_best: bool
+        self,
+        snapshots: list[TrainState],
+        number: int,
+        notes: dict[str, Any],
+        scores: dict[str, float] | None,
     ) -> None:
         # Taken out of its list, the snapshot frees the devices' memory as soon as it is fetched.
         state = devices.unreplicate(snapshots.pop())
-        if is_best:  # First, or a resumed run could count on best weights that were never written.
+        if scores is not None:  # First, or a resumed run would skip weights that were never kept.
             best = self._run.best[notes["phase"]]
-            best.save(number, state.variables, {"val_cider": notes["best"]})
+            save_if_best(best, number, state.variables, scores.get("val_cider"))
         self._run.last.save(number, state.to_arrays(), notes)
 
 

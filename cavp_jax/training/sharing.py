@@ -13,6 +13,7 @@ from cavp_jax import files
 from cavp_jax.config import stored_config
 from cavp_jax.data.dataset import Dataset
 from cavp_jax.errors import UserError
+from cavp_jax.runs.checkpoints import save_if_best
 from cavp_jax.runs.run import Run, identity_of
 from cavp_jax.settings import DEFAULTS, Settings
 from cavp_jax.training import resume, transfer
@@ -46,12 +47,16 @@ def find(run: Run, dataset: Dataset) -> tuple[ConfigDict, epath.Path]:
 
 def copy_phase(shared: Run, run: Run, dataset: Dataset) -> None:
     """Gives a run the finished phase's weights and log. The optimiser's state is not needed."""
+    saved = shared.last.latest(with_arrays=False)
+    if not saved:
+        raise UserError(
+            f"{shared.folder} has no checkpoints/last. Restore it, or delete that whole folder to "
+            "train the shared phase again."
+        )
     fresh = transfer.fresh_variables(run, dataset)
     best = transfer.take_over(run, fresh, shared, "xe")
     last = transfer.take_over(run, fresh, shared, "last")
-    saved = shared.last.latest(with_arrays=False)
-    assert saved
-    run.best["xe"].save(saved.number, best, {"val_cider": shared.validation_score("xe")})
+    save_if_best(run.best["xe"], saved.number, best, shared.validation_score("xe"))
     files.write_bytes(run.folder / "metrics.jsonl", (shared.folder / "metrics.jsonl").read_bytes())
     run.last.save(saved.number, last, saved.notes)
 

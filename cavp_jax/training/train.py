@@ -64,13 +64,14 @@ def train_and_evaluate(
     config = make_config(config)
     settings = Settings.of(config)
     start(settings.runtime, folder)
-    facts = preflight.check_run(config, folder)
-    if not keep_start:
-        resume.check_same_start(folder, settings.init_from)
-    for caution in preflight.cautions(settings.evaluation, facts):
-        log.warning(caution)
+    with hosts.failing_together():
+        facts = hosts.from_leader(lambda: preflight.check_run(config, folder))
+        if not keep_start:
+            hosts.on_leader(lambda: resume.check_same_start(folder, settings.init_from))
+        for caution in preflight.cautions(settings.evaluation, facts) if hosts.is_leader() else ():
+            log.warning(caution)
 
-    with _with_remedies(settings.runtime, folder), _sole_writer(folder):
+    with hosts.failing_together(), _with_remedies(settings.runtime, folder), _sole_writer(folder):
         dataset = resume.open_dataset(settings.data, folder)
         run = resume.create_or_resume(resume.with_usable_fit(config, dataset), folder, dataset)
         train(run, dataset, on_log)
@@ -82,6 +83,9 @@ def train_and_evaluate(
 
 def train(run: Run, dataset: Dataset, on_log: OnLog | None) -> None:
     """Trains what is left of a run's phases."""
+    if hosts.from_leader(lambda: resume.has_lost_its_state(run)):
+        log.warning(f"{run.folder} is finished, and has no checkpoints/last. It is only scored.")
+        return
     settings = run.settings
     split = dataset.split(*settings.data.train_splits, max_regions=settings.data.max_regions)
     codec = VocabularyMap(dataset, run.vocabulary, run.limits)
@@ -89,22 +93,25 @@ def train(run: Run, dataset: Dataset, on_log: OnLog | None) -> None:
     validate = validation.Validation(run, dataset, codec)
     _describe(run, split)
 
-    if settings.init_from and not run.has_weights:
-        variables = transfer.starting_variables(run, dataset)
+    if settings.init_from and not hosts.from_leader(lambda: run.has_weights):
+        variables = hosts.from_leader(lambda: transfer.starting_variables(run, dataset))
         score = validate("start", devices.replicate(variables)).get("val_cider")
         hosts.on_leader(lambda: run.best["start"].save(0, variables, {"val_cider": score}))
 
-    if settings.xe.shared and "xe" in phases and not run.last.numbers():
-        shared_config, folder = sharing.find(run, dataset)
+    if settings.xe.shared and "xe" in phases and not hosts.from_leader(run.last.numbers):
+        shared_config, folder = hosts.from_leader(lambda: sharing.find(run, dataset))
         with _sole_writer(folder, wait=True):
             shared = resume.create_or_resume(shared_config, folder, dataset)
             train(shared, dataset, on_log)
         hosts.on_leader(lambda: sharing.copy_phase(shared, run, dataset))
 
     for name, phase in phases.items():
-        if starting_point := _starting_point(run, dataset, phase):
-            state, progress = starting_point
+        if start := hosts.from_leader(functools.partial(_starting_point, run, dataset, phase)):
+            arrays, progress = start
+            hosts.on_leader(run.best[name].latest)  # Only reading shows if they are damaged.
+            state = phase.optimizer.restore(arrays)
             train_phase(run, phase, state, progress, functools.partial(validate, name), on_log)
+    hosts.on_leader(lambda: _check_best(run, list(phases)[-1]))
 
 
 def train_phase(
@@ -141,19 +148,20 @@ def train_phase(
             inputs = StepInputs(progress.rate_scale, sampling, *wishes)
             state, report = phase.step(state, batch, inputs)
             progress.step += 1
-            save, stop = reporter.add(report)
+            save = reporter.add(report)
 
-            is_best = False
+            scores = None
             if progress.step % steps_per_epoch == 0:
                 scores = validate(state.variables)
                 reporter.end_epoch(scores)
-                is_best = progress.end_epoch(scores.get("val_cider"), phase.settings)
+                progress.end_epoch(scores.get("val_cider"), phase.settings)
                 save = True
-            if save or stop:
+            if save or reporter.must_stop:
                 reporter.flush()
-                saver.save(state, progress, is_best)
-            if stop:
+                saver.save(state, progress, scores)
+            if reporter.must_stop:
                 break
+        saver.wait()
 
 
 def start(runtime: Runtime, workdir: files.PathLike | None = None) -> None:
@@ -171,8 +179,8 @@ def start(runtime: Runtime, workdir: files.PathLike | None = None) -> None:
 
 def _starting_point(
     run: Run, dataset: Dataset, phase: PhaseRunner
-) -> tuple[TrainState, Progress] | None:
-    """Returns the state from which a phase goes on, or None if the phase is over."""
+) -> tuple[dict[str, PyTree], Progress] | None:
+    """Returns the arrays of the state from which a phase goes on, or None if the phase is over."""
     settings = run.settings
     saved = run.last.latest()
     progress = Progress(**saved.notes) if saved else Progress("")
@@ -180,8 +188,7 @@ def _starting_point(
         if progress.step >= phase.settings.epochs * phase.batches.steps_per_epoch:
             return None
         log.info("Resuming %s at step %d", phase.name, progress.step)
-        arrays = migrations.upgrade_state(saved.arrays, settings.optimizer.weight_decay)
-        return phase.optimizer.restore(arrays), progress
+        return migrations.upgrade_state(saved.arrays, settings.optimizer.weight_decay), progress
     if progress.phase == "scst":
         return None
 
@@ -194,16 +201,26 @@ def _starting_point(
     else:
         variables = transfer.fresh_variables(run, dataset)
     progress = progress.begin(phase.name)
-    if run.manifest["start"] and run.manifest["start"]["new_language"]:
+    if phase.name == "xe" and run.manifest["start"] and run.manifest["start"]["new_language"]:
         progress.rate_scale = settings.optimizer.new_language_rate
-    return phase.optimizer.start(variables), progress
+    return phase.optimizer.start(variables).to_arrays(), progress
+
+
+def _check_best(run: Run, phase: str) -> None:
+    """Refuses to call a run finished if the weights to score are gone."""
+    if not run.best[phase].numbers():
+        raise UserError(
+            f"{run.best[phase].folder} is gone. Restore it from a copy, or give `--weights last` "
+            "to `evaluate`, `caption` and `export`."
+        )
 
 
 def _describe(run: Run, split: Split) -> None:
     parameters = count_parameters(variable_shapes(run.model, run.features["width"]))
     cut, _ = cut_share(split.corpus, run.limits)
+    images = min(run.settings.data.train_images or len(split), len(split))
     log.info(
-        f"{run.folder}: {parameters:,} parameters, {len(run.vocabulary)} classes, {len(split)} "
+        f"{run.folder}: {parameters:,} parameters, {len(run.vocabulary)} classes, {images} "
         f"training images, on {devices.describe()}; the length limits cut {cut:.1%} of the captions"
     )
 

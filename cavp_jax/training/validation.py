@@ -16,6 +16,7 @@ from cavp_jax.models.protocol import Model
 from cavp_jax.runs import seen
 from cavp_jax.runs.logs import read_metrics
 from cavp_jax.runs.run import Run
+from cavp_jax.runtime import hosts
 from cavp_jax.settings import Decode, Settings
 
 log = logging.getLogger(__name__)
@@ -81,13 +82,7 @@ class Validation:
         self._dataset = dataset
         self._codec = codec
         self._validators: dict[bool, Validator] = {}  # With and without CAAG's auxiliary head.
-        self._images = np.arange(0)
-        if "val" in dataset.manifest["splits"] and "val" not in run.settings.data.train_splits:
-            self._images = seen.held_out([run], dataset, "val")
-        if not len(self._images):
-            log.warning(
-                "There are no validation images, so a phase's last epoch counts as its best."
-            )
+        self._images = hosts.from_leader(lambda: _validation_images(run, dataset))
 
     def __call__(self, phase: str, variables: PyTree) -> dict[str, float]:
         """Returns the scores of a phase's replicated variables, or none without any images."""
@@ -101,6 +96,23 @@ class Validation:
             model = run.decoding_model(phase)
             self._validators[kind] = Validator(model, split, self._codec, settings, self._images)
         return self._validators[kind](variables)
+
+
+def _validation_images(run: Run, dataset: Dataset) -> Indices:
+    """Returns the indices of the images that choose among epochs, or warns that there are none."""
+    problem = "There are no validation images"
+    if "val" in dataset.manifest["splits"] and "val" not in run.settings.data.train_splits:
+        images = seen.held_out([run], dataset, "val")
+        references = list(dataset.references("val").values())
+        # CIDEr gives no weight to the words that all images have, so it would always be 0.
+        if len({frozenset(references[image]) for image in images}) > 1:
+            return images
+        if len(images) == 1:
+            problem = "There is only one validation image, which cannot tell epochs apart"
+        elif len(images):
+            problem = "All validation images have the same captions, which cannot tell epochs apart"
+    log.warning(f"{problem}, so the run keeps each phase's last weights.")
+    return np.arange(0)
 
 
 def comparison(run: Run) -> str:
@@ -121,6 +133,13 @@ def comment_on(run: Run) -> None:
     if text := comparison(run):
         log.info(text)
     rows = [row for row in read_metrics(run.folder) if "val_cider_shuffled" in row]
+    for phase, name in _WEIGHTS.items():
+        scores = [row["val_cider"] for row in rows if row["phase"] == phase]
+        if len(scores) > 1 and len(set(scores)) == 1:
+            log.warning(
+                f"Validation could not tell the {name} epochs apart: all score "
+                f"{100 * scores[0]:.1f}. The run keeps the last one's weights."
+            )
     best = max(rows, key=lambda row: row["val_cider"], default=None)
     if best and best["val_cider"] <= 1.1 * best["val_cider_shuffled"] + 0.01:
         log.warning(
