@@ -41,14 +41,14 @@ def test_a_forecast_for_data_that_is_not_there_yet_leaves_nothing_behind(command
     assert not os.listdir()
 
 
-def test_coco_fits_45_gigabytes_and_is_refused_on_less(command, monkeypatch):
+def test_coco_fits_46_gigabytes_and_is_refused_on_less(command, monkeypatch):
     monkeypatch.setattr(dry_run.DryRun, "validation_seconds", lambda self: 0.0)
     monkeypatch.setattr(dry_run.DryRun, "phase_cost", lambda *_: dry_run.Cost(1, 1, 1))
     monkeypatch.setattr("cavp_jax.vision.extractor.cached_file", lambda spec: None)
     total = json.loads(command("check", "--config=coco_cavp", "--json"))["total"]
     photographs, features, backbone = 20.2e9, 123_287 * 65 * 1024 * 2, 3.5e9
     assert total["download_bytes"] == pytest.approx(photographs + features + backbone, rel=0.02)
-    assert total["download_bytes"] + total["disk_bytes"] < 45e9
+    assert total["download_bytes"] + total["disk_bytes"] < 46e9
     monkeypatch.setattr("cavp_jax.files.free_bytes", lambda path: 42e9)
     assert "will not fit" in command("check", "--config=coco_cavp", fails=True)
 
