@@ -1,6 +1,6 @@
 """Measures whether the host keeps up with an accelerator, on data of COCO's size.
 
-    python -m benchmarks.scale DATA [--memory 12] [--step 20]
+    python -m benchmarks.scale DATA [--step 20]
 
 The first call writes DATA: COCO's 616,767 captions, and 16 GB of generated features. It then runs
 `coco_cavp`'s real training loop, with its reading, validation and saving. Only the programs on the
@@ -151,7 +151,6 @@ def _print_epoch(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=pathlib.Path, help="a folder, which is written if it is new")
-    parser.add_argument("--memory", type=float, default=12, help="the GB that it may use (12)")
     parser.add_argument("--step", type=float, default=20, help="the milliseconds of a step (20)")
     parser.add_argument("--epochs", type=int, default=3)
     options = parser.parse_args()
@@ -163,9 +162,7 @@ def main() -> None:
         with path.open("rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    # Told of this limit, the reader evicts whatever would not fit within it.
-    limit = mock.patch("cavp_jax.data.memory._container_limit", return_value=options.memory * 1e9)
-    with limit, tempfile.TemporaryDirectory(dir=options.data.parent) as folder:
+    with tempfile.TemporaryDirectory(dir=options.data.parent) as folder:
         time_epochs(Dataset(options.data), epath.Path(folder), options.epochs, options.step / 1000)
     print(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f} GB")
 

@@ -7,17 +7,10 @@ from jaxtyping import Array, Bool, Float, Int
 Scalar = Float[Array, ""]
 
 
-@jax.custom_jvp
 def _at(values: Float[Array, "*tokens classes"], index: Int[Array, "*tokens"]) -> Array:
-    return jnp.take_along_axis(values, index[..., None], axis=-1, mode="clip")[..., 0]
-
-
-@_at.defjvp
-def _at_derivative(primals: tuple[Array, Array], tangents: tuple) -> tuple[Array, Array]:
     # A comparison, because a gather's gradient would be a scatter into a vocabulary-wide array.
-    values, index = primals
     chosen = jax.lax.broadcasted_iota(index.dtype, values.shape, index.ndim) == index[..., None]
-    return _at(values, index), jnp.where(chosen, tangents[0], 0).sum(-1)
+    return jnp.where(chosen, values, 0).sum(-1)
 
 
 def _in_one_column(logits: Float[Array, "*tokens classes"], *others: Array) -> list[Array]:

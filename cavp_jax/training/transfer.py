@@ -91,9 +91,10 @@ def take_over(run: Run, fresh: PyTree, source: Run, which: str | None = None) ->
             raise _misfit(run, source, path)
         new[path] = np.array(new[path])
         if axes[path] == [True]:
-            new[path][:] = value.min()
+            new[path][:] = value[:-1].min()  # The last is UNK, which an import may have added.
         new[path][index] = value
-    log.info("Took %d of %d arrays from %s", len(old), len(new), source.name)
+    if which is None:  # A shared phase is announced where it is found.
+        log.info("Took %d of %d arrays from %s", len(old), len(new), source.name)
     return _nested(new)
 
 
