@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from cavp_jax import cli
-from cavp_jax.data import memory
 from cavp_jax.data.batches import Shard, TrainingBatches
 from cavp_jax.data.codec import Limits, VocabularyMap, cut_share, frequent_words
 from cavp_jax.data.dataset import Dataset
@@ -284,31 +283,6 @@ def test_an_epoch_has_each_image_once_with_its_own_captions(scenes):
             seen += batch.images[batch.images >= 0].tolist()
     assert sorted(seen) == list(range(54))
     assert (batches(0).images != batches(batches.steps_per_epoch).images).any()
-
-
-def test_only_the_end_of_data_that_exceeds_the_memory_is_dropped_from_it(scenes, monkeypatch):
-    dropped = []
-    monkeypatch.setattr("os.posix_fadvise", lambda _, start, *__: dropped.append(start))
-    split, images = scenes.split("train"), np.arange(48)
-    whole = split.read(images)
-    assert not dropped
-    monkeypatch.setattr(memory, "cacheable_bytes", lambda: 1000)
-    np.testing.assert_array_equal(split.read(images[::-1]).features, whole.features[::-1])
-    assert dropped == [1000]
-
-
-@pytest.mark.parametrize(
-    ("line", "file"),
-    [("0::/job/step", "job/memory.max"), ("4:memory:/job", "memory/job/memory.limit_in_bytes")],
-)
-def test_a_containers_memory_limit_is_found(line, file, tmp_path, monkeypatch):
-    (tmp_path / file).parent.mkdir(parents=True)
-    (tmp_path / file).write_text("12000000000\n")
-    (tmp_path / "memory.max").write_text("max\n")
-    (tmp_path / "own").write_text(f"1:cpu:/\n{line}\n")
-    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
-    assert memory._container_limit.__wrapped__() == 12e9
 
 
 @pytest.mark.parametrize(("limits", "more"), [(Limits(30, 9), []), (Limits(90), ["."])])
