@@ -8,6 +8,7 @@ from PIL import Image
 
 from cavp_jax import UserError
 from cavp_jax.data.features import Features
+from cavp_jax.data.migrations import upgrade_features
 from cavp_jax.runs.locate import open_run
 from cavp_jax.vision import extractor, vit
 from cavp_jax.vision.feature_spec import BACKBONES, FeatureSpec, source_difference
@@ -168,6 +169,7 @@ def test_a_stored_source_keeps_its_preparation(name, photo):
     new = FeatureSpec.of(name)
     assert FeatureSpec.stored(new.to_dict(), "run") == new
     source = {field: getattr(new, field) for field in ("backbone", "revision", "grid", "regions")}
+    source = upgrade_features({"source": source})["source"]
     old = FeatureSpec.stored(source, "run")
     assert old.to_dict() == source
     if old.grid:

@@ -147,7 +147,7 @@ def test_a_backbone_is_trusted_if_the_user_names_it_and_not_if_the_data_does(old
         locate.open_run("mine")
     prepare("data", [("x", "a dog", "train")], "--backbone", "their_eyes.Eyes")
     del sys.modules["their_eyes"]
-    assert locate.open_run("mine").features["source"] == source
+    assert locate.open_run("mine").features["source"] == source | {"resize": ""}
 
 
 def test_a_source_with_new_weights_does_not_get_the_old_result(old, command, monkeypatch):

@@ -31,8 +31,11 @@ def upgrade_dataset(manifest: Json) -> Json:
 
 
 def upgrade_features(features: Json) -> Json:
-    """Returns a manifest's `features`, with today's digest of a plug-in that made them."""
+    """Returns a manifest's `features`, with their resizing, and today's digest of a plug-in."""
     source = features.get("source")
+    if source and "revision" in source:  # Objects have none, and are not resized.
+        by_default = "bicubic" if source["grid"] else "longer-side"
+        source = {"resize": by_default if "/" in source["backbone"] else ""} | source
     if source and source.get("code"):
         source = source | {"code": upgrade_digest(source["backbone"], source["code"])}
     return features | {"source": source}

@@ -136,7 +136,7 @@ class FeatureSpec:
                 f"{run} was trained on objects, so it takes neither photographs nor a backbone's "
                 "features. Give --objects."
             )
-        fields: dict[str, Any] = {"resize": _unrecorded_resize(source), "code": ""} | source
+        fields: dict[str, Any] = {"code": ""} | source
         is_known = fields.keys() == {field.name for field in dataclasses.fields(cls)} and (
             is_plugin(fields["backbone"])
             or (fields["backbone"] in BACKBONES and fields["resize"] in resizing.METHODS)
@@ -148,10 +148,8 @@ class FeatureSpec:
         return cls(**fields)
 
     def to_dict(self) -> dict[str, Any]:
-        """Returns the `features.source` to store, without the fields that `stored` fills in."""
+        """Returns the `features.source` to store."""
         source = dataclasses.asdict(self)
-        if self.resize == _unrecorded_resize(source):
-            del source["resize"]
         if not self.code:
             del source["code"]
         return source
@@ -214,19 +212,10 @@ def source_difference(ours: dict[str, Any] | None, theirs: dict[str, Any] | None
         odd := {*ours["categories"]} ^ {*theirs["categories"]}
     ):
         return f"only one of them has the categories {abbreviate(sorted(odd))}"
-    ours = ours | {"resize": ours.get("resize", _unrecorded_resize(ours))}
-    theirs = theirs | {"resize": theirs.get("resize", _unrecorded_resize(theirs))}
     for field, value in ours.items():
         if field != "category_ids" and theirs.get(field, value) != value:
             return f"{field} is {value!r} in one and {theirs[field]!r} in the other"
     return ""
-
-
-def _unrecorded_resize(source: Mapping[str, Any]) -> str:
-    """Returns the method of a stored source that names none."""
-    if is_plugin(source["backbone"]):
-        return ""
-    return "bicubic" if source["grid"] else "longer-side"
 
 
 def _hub_name(name: str) -> str:
