@@ -16,7 +16,6 @@ from etils import epath
 from jaxtyping import Bool, Float
 
 from cavp_jax import files
-from cavp_jax.data import memory
 from cavp_jax.data.corpus import Indices
 from cavp_jax.data.features import Features
 from cavp_jax.data.readers.entries import Entry
@@ -136,7 +135,6 @@ class RecordReader:
 
         self._parse = tf_example_pb2.Example.FromString
         self._path = path
-        self._size = files.size(path)
         self._width = width
         self._dtype = dtype
         # Reads are random, so whatever is read ahead is wasted.
@@ -163,15 +161,3 @@ class RecordReader:
             raise UserError(
                 f"{self._path} is damaged ({error}). Prepare the data again."
             ) from error
-        self._keep_start_in_memory()
-
-    def _keep_start_in_memory(self) -> None:
-        """Drops from the system's cache the part of a large file that cannot all stay there.
-
-        An epoch reads each record once. Left alone, the cache would hold the latest records, which
-        are not needed again until they have been pushed out. A fixed part is found in every epoch.
-        """
-        kept = memory.cacheable_bytes()
-        if kept < self._size and hasattr(os, "posix_fadvise"):
-            with open(self._path, "rb") as file:
-                os.posix_fadvise(file.fileno(), kept, 0, os.POSIX_FADV_DONTNEED)
