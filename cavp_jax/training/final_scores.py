@@ -1,6 +1,7 @@
 """A run's final captions and scores, kept in its folder."""
 
 import contextlib
+import functools
 import logging
 from typing import Any
 
@@ -33,11 +34,11 @@ def score_run(run: Run, dataset: Dataset) -> dict[str, dict[str, dict[str, float
     results: dict[str, Any] = {}
     missing: dict[str, str] = {}
     names = [name for name in run.settings.evaluation.splits if name in dataset.manifest["splits"]]
-    phases = [phase for phase, best in run.best.items() if best.numbers()]
+    phases = hosts.from_leader(lambda: [name for name in run.best if run.best[name].numbers()])
     with contextlib.closing(Meteor()) as meteor:
         for name in names:
             split = dataset.split(name, max_regions=run.settings.data.max_regions)
-            images = seen.held_out([run], dataset, name)
+            images = hosts.from_leader(functools.partial(seen.held_out, [run], dataset, name))
             for phase in phases if len(images) else ():
                 if record := _up_to_date_record(run, phase, split, images, meteor):
                     results.setdefault(phase, {})[name] = record["scores"]
@@ -53,16 +54,17 @@ def _up_to_date_record(
 ) -> dict[str, Any] | None:
     """Returns a phase's record for a split, on the leader. All hosts decode, if it is stale."""
     (name,) = split.names
-    variables = run.variables(phase)  # First, as only reading them shows if they are damaged.
-    record = run.scores(phase, name)
-    if any(hosts.gather_objects(scores.needs_scoring(record, run, split, images))):
+    # The weights are read first, as only reading them shows if they are damaged.
+    variables = hosts.from_leader(lambda: run.variables(phase))
+    record = hosts.on_leader(lambda: run.scores(phase, name))
+    if hosts.from_leader(lambda: scores.needs_scoring(record, run, split, images)):
         log.info("Scoring %s on %s", phase, name)
         ranker = Ranker.of(run, run.settings.decode)
         decoder = make_decoder(run.settings.decode, run.vocabulary, run.limits)
         program = SplitDecoder.of(run.decoding_model(phase), decoder, run.settings)
         decoded = program(devices.replicate(variables), split, ranker)
         return hosts.on_leader(lambda: _score(run, phase, split, images, decoded, meteor))
-    return record if hosts.is_leader() else None
+    return record
 
 
 def _score(
