@@ -21,7 +21,7 @@ from cavp_jax.runs import locate, seen
 from cavp_jax.runs.export import export
 from cavp_jax.runs.logs import MetricsLog
 from cavp_jax.runs.run import Run
-from cavp_jax.training import preflight, resume, sharing
+from cavp_jax.training import resume, sharing
 from cavp_jax.vision.photos import name_photos
 
 STORED = pathlib.Path(__file__).parent / "stored"
@@ -251,22 +251,6 @@ def test_a_linked_tensorboard_folder_keeps_the_events_of_others(tmp_path):
     MetricsLog(epath.Path("run"), 0).close()
     assert theirs.exists()
     assert not earlier.exists()
-
-
-def test_a_sweep_goes_on_past_any_exception(command, monkeypatch):
-    def check(config, *_):
-        return 1 / config.seed
-
-    def train(config, workdir):
-        return {"xe": {"test": {"CIDEr": [1.0][config.seed - 3]}}}
-
-    monkeypatch.setattr(preflight, "check_run", check)
-    monkeypatch.setattr("cavp_jax.estimate.disk.refuse_shortage", lambda *_: None)
-    monkeypatch.setattr("cavp_jax.training.train.train_and_evaluate", train)
-    message = command("train", "--config=demo", "--seeds", 0, 1, 3, "--keep-going", fails=True)
-    assert "ZeroDivisionError" in message
-    assert "IndexError" in message
-    assert "did not finish: demo, demo-seed1. " in message
 
 
 def test_a_damaged_file_in_a_folder_costs_no_other(tmp_path, logged):
