@@ -11,6 +11,7 @@ from cavp_jax.download.pipeline import DatasetDownload
 from cavp_jax.estimate import backbones, dry_run
 from cavp_jax.metrics import java
 from cavp_jax.runtime import devices
+from cavp_jax.training import preflight
 
 
 @pytest.fixture(autouse=True)
@@ -123,6 +124,27 @@ def test_a_run_folder_that_takes_no_checkpoint(command, tmp_path):
     assert "file/run cannot be written" in command(
         "check", "--workdir", tmp_path / "file/run", fails=True
     )
+
+
+def test_a_sweep_checks_each_run_once_and_goes_on_past_any_exception(command, monkeypatch):
+    seeds = []
+
+    def check(config, *_):
+        seeds.append(config.seed)
+        return preflight.Checked(1 / config.seed, ["Take care."], None)
+
+    def train(config, *_):
+        return {"xe": {"test": {"CIDEr": [1.0][config.seed - 3]}}}
+
+    monkeypatch.setattr(preflight, "check_run", check)
+    monkeypatch.setattr("cavp_jax.estimate.disk.refuse_shortage", lambda *_: None)
+    monkeypatch.setattr("cavp_jax.training.train.train_checked", train)
+    message = command("train", "--config=demo", "--seeds", 0, 1, 3, "--keep-going", fails=True)
+    assert seeds == [0, 1, 3]
+    assert message.count("Take care.") == 1
+    assert "ZeroDivisionError" in message
+    assert "IndexError" in message
+    assert "did not finish: demo, demo-seed1. " in message
 
 
 def test_plain_train_refuses_checkpoints_that_will_not_fit(command, monkeypatch):

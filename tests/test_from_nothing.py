@@ -128,7 +128,7 @@ def test_the_coco_command_ends_in_scores_and_a_second_fetches_nothing(mirror, no
     ],
 )
 def test_each_set_is_prepared(config, data, recipe, mirror, no_backbone, command, monkeypatch):
-    monkeypatch.setattr("cavp_jax.training.train.train_and_evaluate", lambda *_: {})
+    monkeypatch.setattr("cavp_jax.training.train.train_checked", lambda *_: {})
     command("train", f"--config={config}", *mirror.flags, "--json")
     manifest = Dataset(f"data/{data}").manifest
     assert [split["images"] for split in manifest["splits"].values()] == [12, 3, 3]
@@ -143,7 +143,7 @@ def test_a_table_fetches_once_with_the_tags_that_a_row_needs(
     def tagger():
         return lambda sentences: (0 for sentence in sentences for _ in sentence)
 
-    monkeypatch.setattr("cavp_jax.training.train.train_and_evaluate", lambda *_: {})
+    monkeypatch.setattr("cavp_jax.training.train.train_checked", lambda *_: {})
     monkeypatch.setattr(prepare, "Tagger", tagger)
     monkeypatch.setattr("cavp_jax.training.plan.Tagger", tagger)
     assert (

@@ -37,10 +37,12 @@ def run(options: argparse.Namespace) -> None:
         verdict = plan.verdict()
         hosts.on_leader(lambda: _refuse_blocked(plan, verdict, options.keep_going))
         hosts.on_each(lambda: disk.refuse_shortage(plan, verdict))
+        for caution in dict.fromkeys(c for job in verdict.ready.values() for c in job.cautions):
+            log.warning(caution)
         plan.fetch(verdict)
         finished = list(verdict.ready)
         if not options.prepare_only:
-            results = _train(plan, verdict, keep_start=not options.config)
+            results = _train(plan, verdict)
             hosts.on_leader(lambda: _print_results(plan, results, options.json))
             finished = list(results)
     if failed := [job.name for job in plan.jobs if job.name not in finished]:
@@ -62,22 +64,20 @@ def _refuse_blocked(plan: "Plan", verdict: "Readiness", keep_going: bool) -> Non
         log.error(reason)
 
 
-def _train(plan: "Plan", verdict: "Readiness", keep_start: bool) -> dict[str, dict]:
+def _train(plan: "Plan", verdict: "Readiness") -> dict[str, dict]:
     """Trains the runs, and returns their scores by name. Of many, one that fails stops no other."""
-    from cavp_jax import train_and_evaluate
+    from cavp_jax.training.train import train_checked
 
     results = {}
     for job in (job for job in plan.jobs if job.name in verdict.ready):
-        if not plan.has_many:
-            flags = {"keep_start": True} if keep_start else {}
-            return {job.name: train_and_evaluate(job.config, job.workdir, **flags)}
         try:
-            results[job.name] = train_and_evaluate(job.config, job.workdir)
-        except UserError as error:
-            log.error("%s: %s", job.name, error)
-        except Exception:  # A plug-in may raise anything.
-            log.exception("%s failed:", job.name)
-        process.forget_programs()
+            results[job.name] = train_checked(job.config, job.workdir, verdict.ready[job.name])
+        except Exception as error:  # A plug-in may raise anything.
+            if not plan.has_many:
+                raise
+            log.error("%s: %s", job.name, error, exc_info=not isinstance(error, UserError))
+        if plan.has_many:
+            process.forget_programs()
     return results
 
 

@@ -12,7 +12,7 @@ from cavp_jax.errors import UserError
 from cavp_jax.estimate import disk, downloads, machine
 from cavp_jax.estimate.accelerators import Target
 from cavp_jax.estimate.dry_run import DryRun
-from cavp_jax.training import preflight, sharing
+from cavp_jax.training import sharing
 from cavp_jax.training.plan import Job, Plan, Readiness, reasons
 
 log = logging.getLogger(__name__)
@@ -94,8 +94,8 @@ def _add_runs(
     for job in plan.jobs:
         if job.name not in readiness.ready:
             continue
-        facts = readiness.ready[job.name]
-        report["warnings"] += preflight.cautions(job.settings.evaluation, facts)
+        facts, cautions, _ = readiness.ready[job.name]
+        report["warnings"] += cautions
         try:
             run = estimator.run(job, facts)
         except UserError as error:

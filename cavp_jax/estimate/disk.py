@@ -37,7 +37,7 @@ def checkpoint_bytes(plan: Plan, readiness: Readiness) -> dict[str, int]:
             if phase not in shared_phases:
                 copies += 2 * state + 2
             shared_phases.add(phase)
-        sizes[job.name] = 4 * copies * parameter_count(settings, readiness.ready[job.name])
+        sizes[job.name] = 4 * copies * parameter_count(settings, readiness.ready[job.name].facts)
     return sizes
 
 
@@ -60,7 +60,7 @@ def _copy_needs(plan: Plan, readiness: Readiness) -> list[disk.Need]:
     cache = epath.Path(files.CACHE).expanduser() / "data"
     sizes = {}
     for job in (job for job in plan.jobs if job.name in readiness.ready):
-        data, facts = job.settings.data, readiness.ready[job.name]
+        data, facts = job.settings.data, readiness.ready[job.name].facts
         if data.dir in sizes or not files.is_remote(data.dir):
             continue
         if data.dir in readiness.downloads:

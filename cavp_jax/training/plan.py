@@ -12,7 +12,6 @@ from ml_collections import ConfigDict
 
 from cavp_jax import files
 from cavp_jax.config import flatten
-from cavp_jax.data.facts import DataFacts
 from cavp_jax.data.objects import are_objects
 from cavp_jax.data.tagging import Tagger
 from cavp_jax.download.pipeline import DatasetDownload, DownloadOptions
@@ -41,7 +40,7 @@ class Job(NamedTuple):
 class Readiness(NamedTuple):
     """The jobs that can start and those that cannot, by name."""
 
-    ready: dict[str, DataFacts]
+    ready: dict[str, preflight.Checked]
     blocked: dict[str, str]  # With the reason.
     downloads: dict[str, DatasetDownload]  # What the ready ones lack, by the data's folder.
     has_begun: bool  # Whether an earlier command has started any of the jobs.
@@ -54,6 +53,7 @@ class Plan:
     table: Table | None
     origin: DownloadOptions | None  # Where missing data comes from; None if it may not be fetched.
     has_many: bool = False  # It is a table or a sweep, even if that comes to one run.
+    keep_start: bool = False  # The run resumes with its own config, whatever its source is now.
 
     @classmethod
     def of(
@@ -75,7 +75,8 @@ class Plan:
             if sweep or not workdir or not is_run(workdir):
                 raise UserError("Give a --config, or only the --workdir of a run to resume.")
             config = own_config(Run(workdir), overrides)
-            return cls([Job(config.label or workdir, config, workdir)], workdir, None, origin)
+            job = Job(config.label or workdir, config, workdir)
+            return cls([job], workdir, None, origin, keep_start=True)
         if twice := sweep.keys() & overrides.keys():
             raise UserError(f"config.{abbreviate(twice)} is both swept and set. Leave out either.")
         if not sweep and not name.endswith(":all"):
@@ -88,9 +89,9 @@ class Plan:
         table = load_table(stem) if name.endswith(":all") else None
         names = [f"{stem}:{row}" for row in table.names] if table else [name]
         jobs: dict[str, Job] = {}
-        for values, own in itertools.product(itertools.product(*sweep.values()), names):
-            config = load_config(own, {**overrides, **dict(zip(sweep, values, strict=True))})
-            folder = _folder_name(own, config, sweep)
+        for values, row in itertools.product(itertools.product(*sweep.values()), names):
+            config = load_config(row, {**overrides, **dict(zip(sweep, values, strict=True))})
+            folder = _folder_name(row, config, sweep)
             if folder in jobs and jobs[folder].config != config:
                 raise UserError(
                     f"Two runs would share the folder {folder}. Do not set config.label."
@@ -137,7 +138,8 @@ class Plan:
                     Tagger()  # It raises if the tagger is not installed.
                 expected = acquisition.facts(tag) if acquisition else None
                 folder = epath.Path(job.workdir)
-                verdict.ready[job.name] = preflight.check_run(job.config, folder, expected)
+                checked = preflight.check_run(job.config, folder, expected, self.keep_start)
+                verdict.ready[job.name] = checked
                 if acquisition:
                     verdict.downloads[acquisition.out] = acquisition
             except UserError as error:

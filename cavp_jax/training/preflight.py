@@ -1,6 +1,6 @@
 """Whatever would stop a run hours later, found before anything is fetched or written."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from etils import epath
 from ml_collections import ConfigDict
@@ -21,40 +21,51 @@ from cavp_jax.models.protocol import Model
 from cavp_jax.runs import checkpoints, locate
 from cavp_jax.runs.run import check_boxes, is_run
 from cavp_jax.settings import DEFAULTS, Caag, Data, Evaluation, Settings
+from cavp_jax.training import resume
 from cavp_jax.training.objectives import objective
 from cavp_jax.training.optimizer import Optimizer, schedule
-from cavp_jax.training.resume import begun_run, check_resumable
 from cavp_jax.vision.feature_spec import UNCROPPED, FeatureSpec, source_difference
 from cavp_jax.vision.plugin import is_plugin
 from cavp_jax.vision.text_tower import TextTower
 
 
-def check_run(
-    config: ConfigDict, folder: epath.Path, expected: DataFacts | None = None
-) -> DataFacts:
-    """Raises a run's first problem, or returns the facts of its data.
+class Checked(NamedTuple):
+    """What the check of a run has found."""
 
-    `expected` stands for data that is still to be downloaded.
-    """
+    facts: DataFacts
+    cautions: list[str]  # What will not stop the run, but is better known before it.
+    version: object  # Of the run that may resume, if it has begun.
+
+
+def check_run(
+    config: ConfigDict,
+    folder: epath.Path,
+    expected: DataFacts | None = None,
+    keep_start: bool = False,
+) -> Checked:
+    """Raises a run's first problem. `expected` stands for data that is still to be downloaded."""
     settings = Settings.of(config)
     model = build_model(settings.model, settings.caag, classes=2)
     _check_folder(folder)
     _check_settings(settings, model)
     facts = expected or _find_data(settings)
-    begun = begun_run(folder)
+    begun = resume.begun_run(folder)
     _check_data(settings, model, facts, bool(begun))
     primary = build_model(settings.model, Caag(), classes=11)
     check_shapes(primary, facts.width, settings.caag.enabled)
     _check_plugins(settings, _references(facts))
-    if begun and settings.data.dir and not expected:
-        check_resumable(begun, config, Dataset(settings.data.dir).manifest["fingerprint"])
+    if begun:
+        is_there = settings.data.dir and not expected
+        fingerprint = Dataset(settings.data.dir).manifest["fingerprint"] if is_there else None
+        resume.check_resumable(begun, config, fingerprint)
+        if not keep_start:
+            resume.check_same_start(begun, settings.init_from)
     if settings.init_from and not begun:
         locate.open_run(settings.init_from).check_features(facts.width, facts.boxes, facts.where)
-    return facts
+    return Checked(facts, _cautions(settings.evaluation, facts), begun and resume.version_of(begun))
 
 
-def cautions(evaluation: Evaluation, facts: DataFacts) -> list[str]:
-    """Returns warnings about what will not stop the run, but is better known before it."""
+def _cautions(evaluation: Evaluation, facts: DataFacts) -> list[str]:
     notes = []
     if evaluation.splits:
         missing = official.unavailable(evaluation.metrics, _references(facts), evaluation.tokenizer)

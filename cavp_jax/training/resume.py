@@ -59,7 +59,7 @@ def with_usable_fit(config: ConfigDict, dataset: Dataset) -> ConfigDict:
     if has_text_tower(dataset.features):
         spec = FeatureSpec.stored(dataset.features["source"], dataset.folder)
         split = next(iter(dataset.manifest["splits"]))
-        texts = (text for own in dataset.references(split).values() for text in own)
+        texts = (text for captions in dataset.references(split).values() for text in captions)
         if spec.is_multilingual or language_of(texts).is_english:
             return config
         reason = f"{spec.backbone} reads only English"
@@ -67,15 +67,18 @@ def with_usable_fit(config: ConfigDict, dataset: Dataset) -> ConfigDict:
     return make_config(config, {"decode.fit_weight": 0.0})
 
 
-def create_or_resume(config: ConfigDict, folder: epath.Path, dataset: Dataset) -> Run:
-    """Creates the run or, if it has begun, checks that resuming it with this config is sound."""
+def create_or_resume(
+    config: ConfigDict, folder: epath.Path, dataset: Dataset, checked: object = None
+) -> Run:
+    """Creates or reopens the run. `checked` is its version when it passed `check_resumable`."""
     settings = Settings.of(config)
     fingerprint = dataset.manifest["fingerprint"]
     by_host = hosts.gather_objects(settings.result_fields() | {"the data": fingerprint})
 
     def open_run() -> Run:
         _check_hosts_agree(by_host)
-        if old := begun_run(folder):
+        old = begun_run(folder)
+        if old and (version_of(old) != checked or not old.is_trained_on(dataset)):
             check_resumable(old, config, fingerprint)
         _write_run(config, folder, dataset, old)
         run = Run(folder, config)
@@ -105,6 +108,11 @@ def begun_run(folder: epath.Path) -> Run | None:
     return run if run and run.has_weights else None
 
 
+def version_of(run: Run) -> object:
+    """Returns a value that changes if another process trains the run."""
+    return run.manifest, run.last.numbers()
+
+
 def plugin_digests(settings: Settings) -> dict[str, str]:
     """Returns the digest of the source of each plug-in that affects the captions, by its name."""
     names = plugins.named(dataclasses.replace(settings, evaluation=Evaluation()))
@@ -112,13 +120,16 @@ def plugin_digests(settings: Settings) -> dict[str, str]:
     return {name: digest for name, digest in digests.items() if digest}
 
 
-def check_resumable(run: Run, config: ConfigDict, fingerprint: str) -> None:
-    """Refuses to resume a run with other data, settings or code than made its weights."""
+def check_resumable(run: Run, config: ConfigDict, fingerprint: str | None) -> None:
+    """Refuses to resume a run with other data, settings or code than made its weights.
+
+    `fingerprint` is the data's, or None if that is still to be downloaded or generated.
+    """
     folder = shlex.quote(os.fspath(run.folder))
     further = f"give --config={folder} and a new --workdir"
     if run.manifest["exported"]:
         raise UserError(f"{folder} is an export, which cannot resume. To train it on, {further}.")
-    if (run.manifest["data"] or {}).get("fingerprint") != fingerprint:
+    if not run.manifest["data"] or fingerprint not in (None, run.manifest["data"]["fingerprint"]):
         raise UserError(
             f"{folder} was not trained on this data. Give the data that it had, or another "
             f"--workdir. To fine-tune it, {further}."
@@ -172,17 +183,16 @@ def _is_finished(run: Run, settings: Settings) -> bool:
     return any(row["phase"] == name and row["epoch"] >= phase.epochs for row in rows)
 
 
-def check_same_start(folder: epath.Path, init_from: str) -> None:
+def check_same_start(run: Run, init_from: str) -> None:
     """Refuses to resume a run if `init_from` now has other weights than the run started from."""
-    run = begun_run(folder)
-    if not (run and run.manifest["start"] and init_from):
+    if not (run.manifest["start"] and init_from):
         return
     try:
         weights = locate.find_run(init_from).weights_id()
     except UserError:  # The run has its own copy of the weights, and needs its source no more.
         return
     if weights != run.manifest["start"]["weights"]:
-        name = shlex.quote(os.fspath(folder))
+        name = shlex.quote(os.fspath(run.folder))
         raise UserError(
             f"The weights of {init_from} have changed since {name} started from them. Choose "
             f"another --workdir, or resume that run by `cavp-jax train --workdir {name}`."
@@ -238,15 +248,15 @@ def _write_run(config: ConfigDict, folder: epath.Path, dataset: Dataset, old: Ru
         entries |= {name: old.manifest[name] for name in _KEPT}
     else:
         source = locate.open_run(settings.init_from) if settings.init_from else None
-        teacher = source if source and _speaks_the_language(source, dataset) else None
-        vocabulary, style = _language(settings, dataset, teacher)
+        vocabulary_source = source if source and _vocabulary_covers(source, dataset) else None
+        vocabulary, style = _language(settings, dataset, vocabulary_source)
         seen.write(folder, seen.of_data(dataset, settings.data.train_splits, source))
         if source:
             entries["derived_from"] = lineage(source)
             entries["start"] = {
                 "weights": source.weights_id(),
                 "auxiliary_head": source.has_auxiliary_head(),
-                "new_language": teacher is None,
+                "new_language": vocabulary_source is None,
             }
     used = entries["precisions"]
     if (precision := devices.precision(settings.runtime.precision)) not in used:
@@ -256,7 +266,7 @@ def _write_run(config: ConfigDict, folder: epath.Path, dataset: Dataset, old: Ru
     Run.create(folder, config, vocabulary, style, **entries)
 
 
-def _speaks_the_language(source: Run, dataset: Dataset) -> bool:
+def _vocabulary_covers(source: Run, dataset: Dataset) -> bool:
     """Returns whether a run knows enough of the training captions' running words."""
     source.dataset(dataset.folder)  # This refuses features of another kind.
     counts = {word: count for word, count, _ in dataset.lexicon}

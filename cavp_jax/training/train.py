@@ -1,6 +1,6 @@
 """Training, from top to bottom: cross-entropy, then self-critical training, then the scores.
 
-`train_and_evaluate` opens the data and the run, `train` goes through the phases, and `train_phase`
+`train_checked` opens the data and the run, `train` goes through the phases, and `train_phase`
 is the loop that calls a phase's step. phases.py drives a step from the host, and cross_entropy.py
 and self_critical.py hold what the devices compute.
 """
@@ -62,18 +62,27 @@ def train_and_evaluate(
     """
     folder = epath.Path(workdir)
     config = make_config(config)
-    settings = Settings.of(config)
-    start(settings.runtime, folder)
+    start(Settings.of(config).runtime, folder)
     with hosts.failing_together():
-        facts = hosts.from_leader(lambda: preflight.check_run(config, folder))
-        if not keep_start:
-            hosts.on_leader(lambda: resume.check_same_start(folder, settings.init_from))
-        for caution in preflight.cautions(settings.evaluation, facts) if hosts.is_leader() else ():
-            log.warning(caution)
+        checked = hosts.from_leader(lambda: preflight.check_run(config, folder, None, keep_start))
+    for caution in checked.cautions:
+        log.warning(caution)
+    return train_checked(config, workdir, checked, on_log=on_log)
 
+
+def train_checked(
+    config: ConfigDict,
+    workdir: files.PathLike,
+    checked: preflight.Checked,
+    on_log: OnLog | None = None,
+) -> dict[str, Any]:
+    """Does the work of `train_and_evaluate`, for a run that has passed its check."""
+    folder = epath.Path(workdir)
+    settings = Settings.of(config)
     with hosts.failing_together(), _with_remedies(settings.runtime, folder), _sole_writer(folder):
         dataset = resume.open_dataset(settings.data, folder)
-        run = resume.create_or_resume(resume.with_usable_fit(config, dataset), folder, dataset)
+        config = resume.with_usable_fit(config, dataset)
+        run = resume.create_or_resume(config, folder, dataset, checked.version)
         train(run, dataset, on_log)
         scores = score_run(run, dataset)
         hosts.on_leader(lambda: validation.comment_on(run))

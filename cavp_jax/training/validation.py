@@ -124,7 +124,8 @@ def comparison(run: Run) -> str:
     text = f"Validation CIDEr of the weights: {', '.join(known)}. "
     text += f"The run captions with its {_WEIGHTS[run.default_phase]} weights."
     if run.default_phase != run.final_phase:
-        text += f" Training did not better them; --weights {run.final_phase} gives the later ones."
+        text += " Later training did not improve validation CIDEr;"
+        text += f" --weights {run.final_phase} gives its weights."
     return text
 
 
