@@ -42,75 +42,30 @@ def test_freed_blocks_are_kept_unless_they_are_huge(size, share):
     assert float(kept) == pytest.approx(share, abs=0.1)
 
 
-STOPPED_WHILE = """
-import concurrent.futures, contextlib, signal, sys, threading, time
+STOPPED_WHILE_BUSY = """
+import signal, threading, time
 from cavp_jax import cli
 
-def wait():
-    print(flush=True)
-    for _ in range(60_000):
-        time.sleep(0.01)
-
-def in_a_finaliser():
-    type("Doomed", (), {"__del__": lambda self: wait()})()
-    while True:
-        time.sleep(0.01)
-
-def in_an_import():
-    try:
-        wait()
-    except KeyboardInterrupt:
-        raise ImportError("initialization failed")
-
-def in_a_thread():
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        pool.submit(wait).result()
-
-def beside_a_thread():
+def busy(options):
     threading.Thread(target=time.sleep, args=[600]).start()
-    wait()
+    print(flush=True)
+    while True:  # Like the compiler, it runs no Python handler meanwhile.
+        sum(range(10**12))
 
-def deaf():
-    while True:
-        with contextlib.suppress(KeyboardInterrupt):
-            wait()
-
-def with_its_own_handler():
-    signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.4), print("saved"), sys.exit(3)))
-    wait()
-
-cli.process._GRACE_SECONDS = float(sys.argv[2])
-cli._run = lambda options: globals()[sys.argv[1]]()
+signal.signal(signal.SIGINT, signal.default_int_handler)
+cli._run = busy
 cli.run_and_exit(["report", "run"])
 """
 
 
-def stopped(where, grace, number):
-    command = [sys.executable, "-c", STOPPED_WHILE, where, str(grace)]
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_a_command_whatever_it_is_doing(number):
+    command = [sys.executable, "-c", STOPPED_WHILE_BUSY]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.readline()
         process.send_signal(number)
         try:
-            out, err = process.communicate(timeout=60)
+            assert process.communicate(timeout=60) == (b"", b"")
         finally:
             process.kill()
-    return process.returncode, (out + err).strip()
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-@pytest.mark.parametrize(
-    ("where", "grace"),
-    [
-        ("in_a_finaliser", 0.5),
-        ("in_an_import", 600),
-        ("in_a_thread", 0.5),
-        ("beside_a_thread", 0.5),
-        ("deaf", 0.1),
-    ],
-)
-def test_a_stop_request_is_honoured_at_any_moment(where, grace, number):
-    assert stopped(where, grace, number) == (130, b"Stopped.")
-
-
-def test_training_takes_its_time_to_save():
-    assert stopped("with_its_own_handler", 0.1, signal.SIGTERM) == (3, b"saved")
+    assert process.returncode == -number

@@ -6,6 +6,7 @@ import importlib
 import io
 import logging
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -67,9 +68,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # A terminal may know only ASCII.
     try:
-        with process.stoppable():
-            _run(_parse(argv))
-            sys.stdout.flush()
+        _run(_parse(argv))
+        sys.stdout.flush()
     except BrokenPipeError:  # Such as `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -78,7 +78,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt as stop:
         print(f"Stopped. {stop}".strip(), file=sys.stderr)
-        return process.STOPPED
+        return 130
     return 0
 
 
@@ -87,4 +87,8 @@ def run_and_exit(argv: Sequence[str] | None = None) -> NoReturn:
     argv = sys.argv[1:] if argv is None else argv
     if argv and argv[0] in ("train", "check", "prepare"):
         process.keep_freed_memory()
-    process.exit_with(main(argv))
+    # Ctrl-C ends the process at once, as SIGTERM does, even inside the compiler. That is safe,
+    # because every result appears whole. Training has handlers of its own, and saves first.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    sys.exit(main(argv))

@@ -59,7 +59,7 @@ def join(coordinator: str, bind: str, processes: int, process: int) -> None:
         coordinator_bind_address=bind or coordinator or None,
     )
     if threading.current_thread() is threading.main_thread():
-        # JAX has installed a handler that only takes note of SIGTERM. Python still knows ours.
+        # JAX has installed a handler that only takes note of SIGTERM. Python knows the old one.
         signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
 
 

@@ -82,9 +82,8 @@ def stop_requests(progress: Progress) -> Iterator[threading.Event]:
     requested = threading.Event()
 
     def handle(number: int, frame: object) -> None:
-        if requested.is_set() and number == signal.SIGINT:
-            raise KeyboardInterrupt
         requested.set()
+        signal.signal(signal.SIGINT, old[signal.SIGINT] or signal.SIG_DFL)
 
     on_main = threading.current_thread() is threading.main_thread()
     old = {n: signal.signal(n, handle) for n in (signal.SIGINT, signal.SIGTERM) if on_main}
