@@ -75,7 +75,7 @@ def test_a_history_is_not_stored_at_every_step():
 
 def test_an_unknown_target_and_a_missing_compiler_are_named(command, scenes, tmp_path):
     words = "check", "--config=demo", "--data", scenes.folder, "--workdir", tmp_path, *flags(QUICK)
-    assert "t4, l4, a100, h100, tpu-v5e" in command(*words, "--target", "t5", fails=True)
+    assert "t4, l4, a100, h100." in command(*words, "--target", "t5", fails=True)
     if not has_compiler:
         assert "[cuda]" in command(*words, "--target", "t4", fails=True)
 

@@ -17,7 +17,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--target",
         metavar="NAME",
-        help="give the memory on a device that is not here, such as t4, h100 or tpu-v5e",
+        help="give the memory on a GPU that is not here: t4, l4, a100 or h100",
     )
     common.add_json(parser)
 

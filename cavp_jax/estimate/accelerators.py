@@ -38,8 +38,11 @@ gpu_device_info {{
 
 
 @dataclasses.dataclass(frozen=True)
-class Card:
-    """A GPU, from NVIDIA's data sheets. `lanes`, `threads` and `shared_kib` are one core's."""
+class Target:
+    """Gives a remote GPU's precision and memory, from NVIDIA's data sheets.
+
+    `lanes`, `threads` and `shared_kib` are one core's.
+    """
 
     title: str
     capability: str
@@ -77,25 +80,11 @@ class Card:
             ) from error
         return topology.devices[0]
 
-
-@dataclasses.dataclass(frozen=True)
-class Target:
-    """A device to rent. It answers what `devices` answers for this machine's."""
-
-    title: str
-    card: Card  # Whose compiler is asked.
-    usable_bytes: int
-    platform: str = "gpu"
-
-    @classmethod
-    def of(cls, card: Card) -> "Target":
-        return cls(card.title, card, int(_JAX_SHARE * card.memory_mib * _MIB))
-
     def precision(self, wanted: Precision) -> Precision:
-        return devices.accelerator_precision(self.card.capability) if wanted == "auto" else wanted
+        return devices.accelerator_precision(self.capability) if wanted == "auto" else wanted
 
     def memory_limit(self) -> int:
-        return self.usable_bytes
+        return int(_JAX_SHARE * self.memory_mib * _MIB)
 
     def compile(self, program: devices.Program) -> jax.stages.Compiled:
         return self._trace(program).lower().compile(_OPTIONS)
@@ -106,21 +95,18 @@ class Target:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), shares)
 
     def _trace(self, program: devices.Program) -> jax.stages.Traced:
-        with fast.compiling_for(self.platform):
-            return program.function.trace_for(self.card.device, *program.arguments)
+        with fast.compiling_for("gpu"):
+            return program.function.trace_for(self.device, *program.arguments)
 
     def memory_needed(self, program: devices.Program) -> int:
         return devices.memory_of(self.compile(program))
 
 
-_A100 = Card("NVIDIA A100 40GB", "8.0", 40960, 1555, 40, 108, 1.41, 64, 2048, 164)
 TARGETS = {
-    "t4": Target.of(Card("NVIDIA T4", "7.5", 15360, 320, 4, 40, 1.59, 64, 1024, 64)),
-    "l4": Target.of(Card("NVIDIA L4", "8.9", 23034, 300, 48, 58, 2.04, 128, 1536, 100)),
-    "a100": Target.of(_A100),
-    "h100": Target.of(Card("NVIDIA H100", "9.0", 81559, 3352, 50, 132, 1.98, 128, 2048, 228)),
-    # A TPU pads its arrays to whole tiles, so a quarter of its 16 GiB is left for that.
-    "tpu-v5e": Target("TPU v5e, estimated with an A100's compiler", _A100, 12 * 2**30, "tpu"),
+    "t4": Target("NVIDIA T4", "7.5", 15360, 320, 4, 40, 1.59, 64, 1024, 64),
+    "l4": Target("NVIDIA L4", "8.9", 23034, 300, 48, 58, 2.04, 128, 1536, 100),
+    "a100": Target("NVIDIA A100 40GB", "8.0", 40960, 1555, 40, 108, 1.41, 64, 2048, 164),
+    "h100": Target("NVIDIA H100", "9.0", 81559, 3352, 50, 132, 1.98, 128, 2048, 228),
 }
 
 
