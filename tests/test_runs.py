@@ -35,7 +35,7 @@ from cavp_jax.runs.logs import MetricsLog, read_metrics
 from cavp_jax.runs.run import Run
 from cavp_jax.runtime import devices
 from cavp_jax.settings import Settings
-from cavp_jax.training import phases, progress, train, validation
+from cavp_jax.training import phases, progress, sharing, train, validation
 from cavp_jax.training.saving import Interrupted
 from cavp_jax.training.steps import StepInputs
 from cavp_jax.training.validation import Validator, comment_on
@@ -279,6 +279,22 @@ def test_a_shared_phase_gives_what_the_run_would_have_trained(config, finished, 
         train_and_evaluate(make_config(config, changes), tmp_path / name)
     assert len(list(tmp_path.glob("shared-xe-*"))) == 1
     assert Run(tmp_path / "second").weights_id("xe") == Run(finished[0]).weights_id("xe")
+
+
+def test_only_rows_that_have_a_phase_in_common_share_it(config, command, tmp_path, monkeypatch):
+    (table := tmp_path / "rows.py").write_text(
+        "from cavp_jax import Row, Table\n"
+        "layers = {'a': {'scst.samples': 3}, 'b': {'scst.samples': 4}, 'c': {'seed': 1}}\n"
+        "TABLE = Table('Rows', 'CIDEr', [Row(n, name=n, layers=[layers[n]]) for n in layers])\n"
+    )
+    monkeypatch.setattr(train, "_starting_point", lambda *_: pytest.fail("It trains."))
+    for row, count in (("c", 0), ("a", 1)):
+        words = flags(QUICK, TINY["updown"], {"data.dir": config.data.dir})
+        with pytest.raises(pytest.fail.Exception, match="It trains"):
+            command("train", f"--config={table}:{row}", "--workdir", tmp_path / row, *words)
+        assert len(list(tmp_path.glob("shared-xe-*"))) == count
+    assert sharing.lone_rows("cavp_table3") >= {"cavp_scratch", "cavp_cloning"}
+    assert not sharing.lone_rows("cavp_table1")  # Table 5's rows have its phase.
 
 
 def test_nothing_compiles_once_a_phase_is_under_way(config, tmp_path, monkeypatch):

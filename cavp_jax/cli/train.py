@@ -39,6 +39,7 @@ def run(options: argparse.Namespace) -> None:
         hosts.on_each(lambda: disk.refuse_shortage(plan, verdict))
         for caution in dict.fromkeys(c for job in verdict.ready.values() for c in job.cautions):
             log.warning(caution)
+        log.info("The checks have passed.")  # launch/tpu.sh waits for this line.
         plan.fetch(verdict)
         finished = list(verdict.ready)
         if not options.prepare_only:
@@ -71,7 +72,8 @@ def _train(plan: "Plan", verdict: "Readiness") -> dict[str, dict]:
     results = {}
     for job in (job for job in plan.jobs if job.name in verdict.ready):
         try:
-            results[job.name] = train_checked(job.config, job.workdir, verdict.ready[job.name])
+            checked = verdict.ready[job.name]
+            results[job.name] = train_checked(job.config, job.workdir, checked, job.alone)
         except Exception as error:  # A plug-in may raise anything.
             if not plan.has_many:
                 raise

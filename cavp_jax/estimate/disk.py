@@ -32,7 +32,7 @@ def checkpoint_bytes(plan: Plan, readiness: Readiness) -> dict[str, int]:
             copies += 1
         if not sizes:  # The job that is running writes a third state before it deletes one.
             copies += state
-        if settings.xe.shared:
+        if settings.xe.shared and not job.alone:
             phase = sharing.shared_phase(job.config).to_json()
             if phase not in shared_phases:
                 copies += 2 * state + 2

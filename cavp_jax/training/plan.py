@@ -21,7 +21,7 @@ from cavp_jax.runs.run import Run, is_run
 from cavp_jax.runtime import hosts
 from cavp_jax.settings import Settings
 from cavp_jax.tables.definition import Table, load_table
-from cavp_jax.training import preflight
+from cavp_jax.training import preflight, sharing
 from cavp_jax.vision.feature_spec import FeatureSpec
 
 
@@ -31,6 +31,7 @@ class Job(NamedTuple):
     name: str
     config: ConfigDict
     workdir: str
+    alone: bool = False  # No other run has its cross-entropy phase, whatever `xe.shared` says.
 
     @property
     def settings(self) -> Settings:
@@ -75,14 +76,19 @@ class Plan:
             if sweep or not workdir or not is_run(workdir):
                 raise UserError("Give a --config, or only the --workdir of a run to resume.")
             config = own_config(Run(workdir), overrides)
-            job = Job(config.label or workdir, config, workdir)
+            job = Job(config.label or workdir, config, workdir, alone=True)
             return cls([job], workdir, None, origin, keep_start=True)
         if twice := sweep.keys() & overrides.keys():
             raise UserError(f"config.{abbreviate(twice)} is both swept and set. Leave out either.")
+        # The user may ask for sharing, and the runs of a sweep may have a phase in common.
+        is_row = ":" in name and not files.is_remote(name) and not is_run(name)
+        may_be_alone = is_row and "xe.shared" not in overrides and not sweep.keys() - {"seed"}
+        lone = sharing.lone_rows(name.rpartition(":")[0]) if may_be_alone else set()
         if not sweep and not name.endswith(":all"):
             config = load_config(name, overrides)
             workdir = workdir or f"runs/{_folder_name(name, config, ())}"
-            return cls([Job(config.label or name, config, workdir)], workdir, None, origin)
+            job = Job(config.label or name, config, workdir, name.rpartition(":")[2] in lone)
+            return cls([job], workdir, None, origin)
 
         parent = workdir or "runs"
         stem = name.removesuffix(":all")
@@ -97,7 +103,8 @@ class Plan:
                     f"Two runs would share the folder {folder}. Do not set config.label."
                 )
             title = folder if sweep else config.label
-            jobs[folder] = Job(title, config, f"{parent.rstrip('/')}/{folder}")
+            alone = row.rpartition(":")[2] in lone
+            jobs[folder] = Job(title, config, f"{parent.rstrip('/')}/{folder}", alone)
         return cls(list(jobs.values()), parent, table, origin, has_many=True)
 
     def _acquisition(self, job: Job) -> DatasetDownload | None:

@@ -1,5 +1,6 @@
 """A cross-entropy phase that is trained once, for all the runs in a folder that have it alike."""
 
+import collections
 import contextlib
 import hashlib
 import json
@@ -10,24 +11,40 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from cavp_jax import files
-from cavp_jax.config import stored_config
+from cavp_jax.config import BUNDLED, config_file, stored_config
 from cavp_jax.data.dataset import Dataset
 from cavp_jax.errors import UserError
 from cavp_jax.runs.checkpoints import save_if_best
 from cavp_jax.runs.run import Run, identity_of
 from cavp_jax.settings import DEFAULTS, Settings
+from cavp_jax.tables.definition import load_table
 from cavp_jax.training import resume, transfer
 
 
 def shared_phase(config: ConfigDict) -> ConfigDict:
     """Returns the config of a cross-entropy phase alone, without what cannot change its result."""
-    unused = ["label", "scst"]
+    unused = ["label", "title", "scst"]
     if not config.xe.auxiliary_weight:
         unused.append("caag")
     if config.evaluation.validation_beam:
         unused.append("decode")
     values = config.to_dict() | {name: DEFAULTS[name] for name in unused}
     return stored_config(values, {"scst.epochs": 0, "xe.shared": False, "evaluation.splits": ()})
+
+
+def lone_rows(table: str) -> set[str]:
+    """Returns the names of a table's rows whose cross-entropy phase no other row has.
+
+    The bundled tables have phases in common, so for one of them the rows of all count.
+    """
+    path = config_file(table)
+    rows_by_phase = collections.defaultdict(set)
+    for file in BUNDLED.glob("*table*.py") if path.parent == BUNDLED else [path]:
+        rows = load_table(os.fspath(file))
+        for name in rows.names:
+            rows_by_phase[shared_phase(rows.config(name)).to_json()].add(name)
+    shared = [names for names in rows_by_phase.values() if len(names) > 1]
+    return set(load_table(table).names).difference(*shared)
 
 
 def find(run: Run, dataset: Dataset) -> tuple[ConfigDict, epath.Path]:

@@ -27,7 +27,7 @@ from cavp_jax.errors import UserError
 from cavp_jax.models.build import count_parameters, variable_shapes
 from cavp_jax.report.run_page import overview
 from cavp_jax.runs import migrations
-from cavp_jax.runs.run import Run
+from cavp_jax.runs.run import Run, is_run
 from cavp_jax.runtime import devices, hosts
 from cavp_jax.settings import DEFAULTS, Runtime, Settings
 from cavp_jax.training import preflight, resume, sharing, transfer, validation
@@ -74,23 +74,27 @@ def train_checked(
     config: ConfigDict,
     workdir: files.PathLike,
     checked: preflight.Checked,
+    alone: bool = False,
     on_log: OnLog | None = None,
 ) -> dict[str, Any]:
-    """Does the work of `train_and_evaluate`, for a run that has passed its check."""
+    """Does the work of `train_and_evaluate`, for a run that has passed its check.
+
+    A run that is `alone` joins a shared cross-entropy phase that exists, but starts none.
+    """
     folder = epath.Path(workdir)
     settings = Settings.of(config)
     with hosts.failing_together(), _with_remedies(settings.runtime, folder), _sole_writer(folder):
         dataset = resume.open_dataset(settings.data, folder)
         config = resume.with_usable_fit(config, dataset)
         run = resume.create_or_resume(config, folder, dataset, checked.version)
-        train(run, dataset, on_log)
+        train(run, dataset, on_log, alone)
         scores = score_run(run, dataset)
         hosts.on_leader(lambda: validation.comment_on(run))
         hosts.on_leader(lambda: files.write_bytes(folder / "report.html", overview(run)))
     return scores
 
 
-def train(run: Run, dataset: Dataset, on_log: OnLog | None) -> None:
+def train(run: Run, dataset: Dataset, on_log: OnLog | None, alone: bool = False) -> None:
     """Trains what is left of a run's phases."""
     if hosts.from_leader(lambda: resume.has_lost_its_state(run)):
         log.warning(f"{run.folder} is finished, and has no checkpoints/last. It is only scored.")
@@ -108,11 +112,7 @@ def train(run: Run, dataset: Dataset, on_log: OnLog | None) -> None:
         hosts.on_leader(lambda: run.best["start"].save(0, variables, {"val_cider": score}))
 
     if settings.xe.shared and "xe" in phases and not hosts.from_leader(run.last.numbers):
-        shared_config, folder = hosts.from_leader(lambda: sharing.find(run, dataset))
-        with _sole_writer(folder, wait=True):
-            shared = resume.create_or_resume(shared_config, folder, dataset)
-            train(shared, dataset, on_log)
-        hosts.on_leader(lambda: sharing.copy_phase(shared, run, dataset))
+        _share_phase(run, dataset, on_log, alone)
 
     for name, phase in phases.items():
         if start := hosts.from_leader(functools.partial(_starting_point, run, dataset, phase)):
@@ -184,6 +184,17 @@ def start(runtime: Runtime, workdir: files.PathLike | None = None) -> None:
             # The first host alone writes the cache, so it must be where all of them can read it.
             cache = os.fspath(files.absolute(workdir).parent / ".compilation-cache")
     devices.use_compilation_cache(cache)
+
+
+def _share_phase(run: Run, dataset: Dataset, on_log: OnLog | None, alone: bool) -> None:
+    """Trains what is left of the run's shared cross-entropy phase, and copies it into the run."""
+    config, folder = hosts.from_leader(lambda: sharing.find(run, dataset))
+    if alone and not hosts.from_leader(lambda: is_run(folder)):
+        return
+    with _sole_writer(folder, wait=True):
+        shared = resume.create_or_resume(config, folder, dataset)
+        train(shared, dataset, on_log)
+    hosts.on_leader(lambda: sharing.copy_phase(shared, run, dataset))
 
 
 def _starting_point(
