@@ -9,11 +9,12 @@
 # shellcheck disable=SC2034  # The scripts that source this file read these variables.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 dry_run=false
-if [[ ${1:-} == --dry-run ]]; then
-    dry_run=true
-    shift
-fi
-if (($# < 3)) || [[ $1 == -* ]]; then
+words=()
+for word in "$@"; do
+    if [[ $word == --dry-run ]]; then dry_run=true; else words+=("$word"); fi
+done
+set -- ${words[@]+"${words[@]}"}
+if (($# < 3)) || [[ $1 == -* || $2 == -* || $3 == -* ]]; then
     sed -n '2,/^set /s/^# \{0,1\}//p' "$0" >&2
     echo "usage: $0 [--dry-run] CONFIG DATA WORKDIR [--download] [--config.a.b=value ...]" >&2
     exit 2

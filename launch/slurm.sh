@@ -10,7 +10,8 @@ nodes=${NODES:-1} gpus=${GPUS:-1} distributed=false
 if ((nodes * gpus > 1)); then
     distributed=true # Under Slurm, JAX expects a process for each GPU.
 fi
+line=$(training "--config.runtime.distributed=$distributed")
 run sbatch --job-name=cavp-jax "--nodes=$nodes" "--ntasks-per-node=$gpus" "--gres=gpu:$gpus" \
     --cpus-per-task=4 --mem-per-cpu=4G "--time=${TIME:-24:00:00}" \
     --signal=TERM@300 --requeue --open-mode=append \
-    "--wrap=srun --cpus-per-task=4 $(training "--config.runtime.distributed=$distributed")"
+    "--wrap=srun --cpus-per-task=4 --kill-on-bad-exit=1 $line"

@@ -4,6 +4,7 @@
 #   TPU_INSTANCES  the names of a slice's Compute Engine instances, with spaces between them
 #   TPU_NAME       a TPU VM or pod of the older Cloud TPU API
 # With several workers, DATA and WORKDIR must be gs:// paths.
+# It waits until training has passed its checks, and fails with the log if it has not.
 # Training outlives the connection, and writes ~/cavp-jax.log on each worker.
 set -euo pipefail
 # shellcheck source=launch/common.sh
@@ -54,5 +55,21 @@ python3 -m venv uv && uv/bin/pip install --quiet uv
 rm -rf cavp-jax && mkdir cavp-jax && tar -xzf cavp-jax.tar.gz -C cavp-jax
 uv/bin/uv venv --allow-existing --python 3.12 cavp-env
 uv/bin/uv pip install --python cavp-env --reinstall-package cavp-jax "./cavp-jax[tpu]"'
-on_workers "nohup cavp-env/bin/$(training "--config.runtime.distributed=$distributed") \
+on_workers "rm -f cavp-jax.status; touch cavp-jax.log; wc -l < cavp-jax.log > cavp-jax.lines
+nohup sh -c '\"\$@\"; echo \$? > cavp-jax.status' sh \
+cavp-env/bin/$(training "--config.runtime.distributed=$distributed") \
 >> cavp-jax.log 2>&1 < /dev/null &"
+# JAX gives the other workers five minutes to join, so a start is decided within six.
+# shellcheck disable=SC2016
+on_workers 'this_start() { tail -n "+$(($(cat cavp-jax.lines) + 1))" cavp-jax.log; }
+for attempt in $(seq 180); do
+    sleep 2
+    if [ -s cavp-jax.status ]; then
+        this_start | tail -n 30 >&2
+        exit "$(($(cat cavp-jax.status) != 0))"
+    fi
+    if this_start | grep -q "^The checks have passed"; then exit 0; fi
+done
+this_start | tail -n 30 >&2
+echo "Training has not passed its checks in six minutes. See ~/cavp-jax.log." >&2
+exit 1'
