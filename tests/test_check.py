@@ -141,7 +141,7 @@ def test_a_sweep_checks_each_run_once_and_goes_on_past_any_exception(command, mo
     monkeypatch.setattr("cavp_jax.training.train.train_checked", train)
     message = command("train", "--config=demo", "--seeds", 0, 1, 3, "--keep-going", fails=True)
     assert seeds == [0, 1, 3]
-    assert message.count("Take care.") == 1
+    assert message.splitlines().count("Take care.") == 1
     assert "ZeroDivisionError" in message
     assert "IndexError" in message
     assert "did not finish: demo, demo-seed1. " in message

@@ -1,5 +1,6 @@
 """What one command trains: a run, a sweep or a table's rows, and the data that they still need."""
 
+import contextlib
 import dataclasses
 import itertools
 import traceback
@@ -80,10 +81,11 @@ class Plan:
             return cls([job], workdir, None, origin, keep_start=True)
         if twice := sweep.keys() & overrides.keys():
             raise UserError(f"config.{abbreviate(twice)} is both swept and set. Leave out either.")
+        lone: set[str] = set()
         # The user may ask for sharing, and the runs of a sweep may have a phase in common.
-        is_row = ":" in name and not files.is_remote(name) and not is_run(name)
-        may_be_alone = is_row and "xe.shared" not in overrides and not sweep.keys() - {"seed"}
-        lone = sharing.lone_rows(name.rpartition(":")[0]) if may_be_alone else set()
+        if ":" in name and "xe.shared" not in overrides and sweep.keys() <= {"seed"}:
+            with contextlib.suppress(Exception):  # It is no table, or another row is broken.
+                lone = sharing.lone_rows(name.rpartition(":")[0])
         if not sweep and not name.endswith(":all"):
             config = load_config(name, overrides)
             workdir = workdir or f"runs/{_folder_name(name, config, ())}"
