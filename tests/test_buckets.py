@@ -141,10 +141,10 @@ def test_a_whole_table(bucket):
         "rows = [Row(n, name=n, layers=[{'scst.samples': s}]) for n, s in (('a', 2), ('b', 3))]\n"
         "TABLE = Table('Two rows', 'CIDEr', rows)\n"
     )
-    own = {"data.dir": DATA, "scst.epochs": 0, "evaluation.metrics": "CIDEr"}
+    layer = {"data.dir": DATA, "scst.epochs": 0, "evaluation.metrics": "CIDEr"}
     words = "--config=small_table.py:all", "--workdir", "gs://bucket/table/"
     trained, printed = bucket.commands(
-        ["train", *words, *flags(QUICK, TINY["updown"], own)],
+        ["train", *words, *flags(QUICK, TINY["updown"], layer)],
         ["table", "small_table.py", "gs://bucket/table"],
     )
     assert trained[0] == 0, trained[2]

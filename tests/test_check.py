@@ -23,9 +23,9 @@ def empty_folder(tmp_path, monkeypatch):
 
 
 def test_a_forecast_for_data_that_is_not_there_yet_leaves_nothing_behind(command):
-    own = {"data": {"max_words": 4, "backbone": "dinov2", "grid": 1}}
+    layer = {"data": {"max_words": 4, "backbone": "dinov2", "grid": 1}}
     report = json.loads(
-        command("check", "--config=coco_cavp", "--json", *flags(TINY["updown"], own))
+        command("check", "--config=coco_cavp", "--json", *flags(TINY["updown"], layer))
     )
     (run,) = report["runs"]
     assert [phase["steps"] for phase in run["phases"].values()] == [37 * 1133, 63 * 1133]
@@ -56,8 +56,8 @@ def test_coco_fits_46_gigabytes_and_is_refused_on_less(command, monkeypatch):
 
 @pytest.mark.slow
 def test_a_batch_that_will_not_fit_names_the_accumulation_that_does(scenes, command, monkeypatch):
-    own = {"data.dir": scenes.folder, "scst.epochs": 0, "xe": {"batch_size": 48, "captions": 5}}
-    words = "check", "--config=demo", "--json", *flags(QUICK, TINY["updown"], own)
+    layer = {"data.dir": scenes.folder, "scst.epochs": 0, "xe": {"batch_size": 48, "captions": 5}}
+    words = "check", "--config=demo", "--json", *flags(QUICK, TINY["updown"], layer)
     needed = json.loads(command(*words))["runs"][0]["memory_bytes"]
     monkeypatch.setattr(devices, "memory_limit", lambda: needed)
     advice = command(*words, fails=True).split("Add ")[1].split(",")[0]
@@ -69,12 +69,12 @@ def test_the_fit_reward_is_charged_for_its_text_tower(command, monkeypatch):
     monkeypatch.setattr(backbones, "_flops_a_second", lambda: 1e12)
     monkeypatch.setattr(dry_run, "_time_steps", lambda *_: 1.0)
     monkeypatch.setattr(dry_run.DryRun, "validation_seconds", lambda self: 0.0)
-    own = {
+    layer = {
         "data": {"max_words": 4, "backbone": "siglip", "grid": 1},
         "xe.epochs": 0,
         "scst": {"batch_size": 2, "samples": 3, "reward.fit": 1.0},
     }
-    printed = command("check", "--config=coco_cavp", "--json", *flags(TINY["updown"], own))
+    printed = command("check", "--config=coco_cavp", "--json", *flags(TINY["updown"], layer))
     (run,) = json.loads(printed)["runs"]
     # Each of the tower's 85 million weights multiplies and adds once for each of 64 tokens.
     a_sentence = 85e6 * 2 * 64 / 1e12

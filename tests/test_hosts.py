@@ -42,8 +42,8 @@ def test_a_signal_to_one_host_makes_both_save_and_leave(scenes, tmp_path):
 
 @pytest.mark.slow
 def test_two_processes_train_as_one_with_four_devices_does(scenes, tmp_path):
-    own = {"data.dir": str(scenes.folder), "xe.epochs": 1, "evaluation.batch_size": 5}
-    config = make_config(QUICK, TINY["updown"], own)
+    layer = {"data.dir": str(scenes.folder), "xe.epochs": 1, "evaluation.batch_size": 5}
+    config = make_config(QUICK, TINY["updown"], layer)
     with two_hosts(config, tmp_path / "two") as hosts:
         train_and_evaluate(config, tmp_path / "one")
         messages = [host.communicate(timeout=400)[1] for host in hosts]
@@ -78,11 +78,11 @@ def test_hosts_wait_for_the_leaders_scoring(scenes, tmp_path):
     """Scoring outlasts JAX's barrier at exit, which is cut here from 300 seconds to one."""
     port, hosts = free_port(), []
     cluster = {"distributed": True, "processes": 2, "coordinator": f"localhost:{port}"}
-    own = {"data.dir": scenes.folder, "xe.epochs": 1, "scst.epochs": 0, "runtime": cluster}
+    layer = {"data.dir": scenes.folder, "xe.epochs": 1, "scst.epochs": 0, "runtime": cluster}
     for process in (0, 1):
         place = {"runtime": {"process": process, "coordinator_bind": f"127.0.0.1:{port}"}}
         words = ["train", "--config=demo", f"--workdir={tmp_path}"]
-        words += flags(QUICK, TINY["updown"], own, place)
+        words += flags(QUICK, TINY["updown"], layer, place)
         options = {"env": os.environ | {"JAX_NUM_CPU_DEVICES": "1"}, "stderr": subprocess.PIPE}
         hosts.append(subprocess.Popen([sys.executable, "-c", _SLOW_SCORING, *words], **options))
     messages = [host.communicate(timeout=400)[1] for host in hosts]
@@ -106,12 +106,15 @@ sys.exit(cli.main(sys.argv[1:]))
 def test_hosts_with_disks_of_their_own_each_extract_a_share(tmp_path):
     write_coco(tmp_path)
     cluster = {"distributed": True, "processes": 2, "coordinator": f"127.0.0.1:{free_port()}"}
-    own = {"data": {"backbone": "dinov2", "grid": 1, "dir": tmp_path / "data"}, "runtime": cluster}
+    layer = {
+        "data": {"backbone": "dinov2", "grid": 1, "dir": tmp_path / "data"},
+        "runtime": cluster,
+    }
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "no_proxy": "127.0.0.1"}
     options = {"env": environment, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with web_folder(tmp_path) as mirror:
         words = ["train", "--config=coco_updown", "--download", "--prepare-only", "--no-checksums"]
-        words += ["--mirror", mirror.url, *flags(own)]
+        words += ["--mirror", mirror.url, *flags(layer)]
         hosts = []
         for process in (0, 1):
             (home := tmp_path / str(process)).mkdir()

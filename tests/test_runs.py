@@ -43,12 +43,12 @@ from cavp_jax.training.validation import Validator, comment_on
 
 @pytest.fixture(scope="module")
 def config(scenes):
-    own = {
+    layer = {
         "data.dir": str(scenes.folder),
         "data.standardize": True,
         "evaluation.metrics": ("CIDEr",),
     }
-    return make_config(QUICK, TINY["updown"], own, {"optimizer.average": 0.5})
+    return make_config(QUICK, TINY["updown"], layer, {"optimizer.average": 0.5})
 
 
 @pytest.fixture(scope="module")
