@@ -82,6 +82,20 @@ def test_a_run_is_scored_on_the_references_that_are_given(run, command, tmp_path
     assert rescored["scores"][0]["CIDEr"] == same["scores"][0]["CIDEr"] == 0
 
 
+def test_results_that_name_files_find_a_runs_images_by_their_files(run, command, tmp_path):
+    captions = Run(run).scores("scst", "test")["captions"]
+    keys = list(captions)
+    photos = {
+        key: f"/photos/{other}.jpg" for key, other in zip(keys, keys[1:] + keys[:1], strict=True)
+    }
+    (run / "data/photos.json").write_text(json.dumps(photos))
+    rows = [{"file_name": photos[key][8:], "caption": captions[key]} for key in keys]
+    (tmp_path / "files.json").write_text(json.dumps(rows))
+    words = "compare", f"{run}:scst", tmp_path / "files.json", "--metrics", "CIDEr", "--json"
+    stored, same = json.loads(command(*words))
+    assert same["scores"] == [pytest.approx(stored["scores"][0])]
+
+
 def edit_record(run, **changes):
     path = run / "scores/scst_test.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))

@@ -109,7 +109,6 @@ def run(options: argparse.Namespace) -> None:
 def _score(options: argparse.Namespace) -> "tuple[list[Trial], dict[str, Entry]]":
     """Returns everything that was named, scored on one set of references, and that set."""
     from cavp_jax.data.readers.captions import read_captions
-    from cavp_jax.data.readers.entries import Caption, Entry
     from cavp_jax.metrics import official
     from cavp_jax.report.compare import trials
     from cavp_jax.tables.rescoring import Scorer
@@ -125,8 +124,7 @@ def _score(options: argparse.Namespace) -> "tuple[list[Trial], dict[str, Entry]]
     if options.references:
         entries = read_captions(options.references, inputs.caption_hints(options))
     elif dataset := trials.shared_dataset(sum(runs.values(), []), options.split):
-        references = dataset.references(options.split).items()
-        entries = {key: Entry(key, [*map(Caption, texts)]) for key, texts in references}
+        entries = trials.entries_of(dataset, options.split)
     hints = inputs.caption_hints(options, "result-")
     named = {}  # By name, so that a run which is named twice counts once.
     for name in options.paths:

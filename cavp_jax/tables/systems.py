@@ -1,7 +1,6 @@
 """Runs' scored captions, pooled over their seeds. `table` and `compare` both pool them here."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import logging
@@ -115,13 +114,8 @@ def trial_of_run(run: Run, phase: str, split: str) -> Trial | None:
 
 
 def dataset_of(run: Run | None) -> Dataset | None:
-    """Returns the data that a run was scored on, unless that has been moved or replaced."""
-    if run and run.data_folder:
-        with contextlib.suppress(UserError):
-            dataset = Dataset(run.data_folder)
-            if dataset.manifest["fingerprint"] == run.manifest["data"]["fingerprint"]:
-                return dataset
-    return None
+    """Returns the data that a run was scored on, unless that is gone."""
+    return Dataset(folder) if run and (folder := run.data_folder) else None
 
 
 def first_dataset(trials: Iterable[Trial]) -> Dataset | None:

@@ -7,7 +7,8 @@ from etils import epath
 
 from cavp_jax import files
 from cavp_jax.data.dataset import Dataset
-from cavp_jax.data.readers.entries import Entry
+from cavp_jax.data.names import name_of
+from cavp_jax.data.readers.entries import Caption, Entry
 from cavp_jax.data.readers.fields import Hints, as_boolean
 from cavp_jax.data.text import units_of
 from cavp_jax.errors import UserError
@@ -53,6 +54,17 @@ def shared_dataset(trials: Sequence[Trial], split: str) -> Dataset | None:
             "differ or are gone. Give the ones to score them all on with --references."
         )
     return next(iter(datasets.values()), None)
+
+
+def entries_of(dataset: Dataset, split: str) -> dict[str, Entry]:
+    """Returns a split's references. An image whose key is an id gets its file's name too."""
+    photos = dataset.photos()
+    entries = {}
+    for key, texts in dataset.references(split).items():
+        name, file = name_of(key), name_of(photos.get(key, key))._replace(folders=())
+        names = [name, file] if file.stem != name.stem else []
+        entries[key] = Entry(key, [*map(Caption, texts)], names=names)
+    return entries
 
 
 def scored_images(trials: Sequence[Trial], photos: Mapping[str, files.PathLike]) -> ScoredImages:
