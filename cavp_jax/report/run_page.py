@@ -71,7 +71,7 @@ def _samples(run: Run, records: Records) -> Iterator[h.Element]:
         columns["A reference"] = {key: texts[0] for key, texts in dataset.references(split).items()}
         photos = dataset.photos()
     yield h.h2[f"The first captions of the {split} split"]
-    cells = [
+    cells: list[list[h.Node]] = [
         [labelled_thumbnail(key, photos.get(key)), *(c.get(key, "") for c in columns.values())]
         for key in keys
     ]

@@ -57,7 +57,7 @@ def compare_rows(
                 )
         if all(sides):
             sheet = differences_sheet(
-                [Line(titles[first], *sides[0])], Line(titles[second], *sides[1])
+                [Line(titles[first], sides[0][0])], Line(titles[second], sides[1][0])
             )
             sheets.append(sheet._replace(data=_data_of(runs)))
     if not sheets:

@@ -52,8 +52,10 @@ def scores_sheet(
     trained = [line for line in lines if line.system]
     notes = list(_notes(trained))
     if tested and baseline:
+        is_marked = any(cell.endswith(SIGNIFICANT) for row in cells for cell in row[2:])
+        opening = f"{SIGNIFICANT} Differs" if is_marked else "No score differs"
         notes.append(
-            f"{SIGNIFICANT} The 95% interval of the difference from {baseline.name} excludes 0 "
+            f"{opening} significantly from that of {baseline.name}, by a paired 95% interval "
             f"(tested: {', '.join(tested)}). {systems.interval_note([t.system for t in trained])}"
         )
     notes += [f"[{number}] {text}" for text, number in footnotes.items()]
@@ -118,7 +120,7 @@ def _notes(lines: Sequence[Line]) -> Iterator[str]:
     }:
         yield f"A variant is not the paper's method: {', and '.join(meanings)}."
     if seen := max((trial.record.get("seen", 0) for trial in trials), default=0):
-        yield f"Without {seen:,} images that some weights were trained on."
+        yield f"Without {seen:,} of the images, which some weights were trained on."
     if any(trial.record.get("tokenizer") == "pycocoevalcap" for trial in trials):
         yield "Scored on the tokens of pycocoevalcap's own tokenizer."
     yield from filter(None, {official.units_note(trial.record.get("units")) for trial in trials})
