@@ -160,9 +160,10 @@ def test_one_broken_photograph_is_named_and_the_rest_are_explained(run, photos, 
         assert "IMG_0000.png" in command.stderr
 
 
-def test_a_backbone_whose_code_has_changed_is_refused(run, photos, command, monkeypatch):
+def test_a_backbone_whose_code_has_changed_gets_a_warning(run, photos, command, monkeypatch):
     monkeypatch.setattr("cavp_jax.plugins.source_digest", lambda name: "edited")
-    assert "Colours has changed" in command("caption", run, "--images", photos, fails=True)
+    assert command("caption", run, "--images", photos)
+    assert "Colours has changed" in command.stderr
 
 
 def test_describe_takes_any_mix_of_photographs(run, photos):
