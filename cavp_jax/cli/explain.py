@@ -83,7 +83,7 @@ def _explain_objects(
     try:
         output_kind(options.out, len(scenes))
     except UserError as error:
-        raise UserError(f"{error} Name them with --only.") from error
+        raise UserError(f"{error} --only chooses among --objects.") from error
     for index, scene in enumerate(scenes):
         photo = open_photo(names[index]) if photos else None
         features = objects.features_of(scene, scene.name.stem, photo.size if photo else None)
