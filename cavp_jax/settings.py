@@ -127,7 +127,7 @@ class Optimization(Section):
     weight_decay: float = 0.0  # For adam: decoupled, on matrices.
     projection_rate: float = 1.0  # A factor on the rate of W_r, W_g and Eq. 7's W_c.
     average: Fraction = 0.0  # Validate and keep a moving average of the weights with this decay.
-    # A factor on the rate, if the `init_from` run knows under half of the captions' running words.
+    # A factor on the cross-entropy rate, if the `init_from` run knows under half of the words.
     new_language_rate: float = 1.0
 
 

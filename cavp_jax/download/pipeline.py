@@ -175,7 +175,7 @@ class DatasetDownload:
         lock = files.sole_writer(epath.Path(self.folder / ".preparing"), wait=True)
         with contextlib.ExitStack() as stack:
             hosts.on_leader(lambda: stack.enter_context(lock))
-            if not hosts.gather_objects(files.is_free(self.out))[0]:
+            if not hosts.from_leader(lambda: files.is_free(self.out)):
                 return
             hosts.on_leader(self._fetch)
             entries = hosts.on_leader(self._read_captions) or {}
