@@ -167,13 +167,13 @@ def test_rows_share_their_cross_entropy_phase_and_fill_the_table(folder, command
 
 
 def test_a_whole_table_goes_on_past_a_row_that_fails(scenes, command, tmp_path, monkeypatch):
-    def train(config, workdir):
+    def train(config, workdir, *_):
         if config.label == "cavp_scratch":
             raise UserError("Training diverged")
         assert workdir == f"{tmp_path}/{config.label}-seed1"
         return fake_run(tmp_path, config.label, config.seed, [1.0]).name
 
-    monkeypatch.setattr("cavp_jax.training.train.train_and_evaluate", train)
+    monkeypatch.setattr("cavp_jax.training.train.train_checked", train)
     words = "train", "--config=cavp_table3:all", "--workdir", tmp_path, "--config.seed=1"
     words += "--data", scenes.folder
     assert "Give --keep-going" in command(*words, fails=True)
@@ -532,12 +532,12 @@ def test_the_interval_over_seeds_and_images_covers_the_true_difference(seed_devi
 def test_a_table_with_seeds_is_not_sure_of_what_one_seed_shows(
     scenes, command, tmp_path, monkeypatch
 ):
-    def train(config, workdir):
+    def train(config, workdir, *_):
         level = {"flickr8k_cavp": [0.66, 0.60, 0.63]}.get(config.label, [0.61, 0.63, 0.60])
         per_image = level[config.seed] + np.linspace(-0.3, 0.3, 50)
         return fake_run(tmp_path, config.label, config.seed, per_image.tolist()).name
 
-    monkeypatch.setattr("cavp_jax.training.train.train_and_evaluate", train)
+    monkeypatch.setattr("cavp_jax.training.train.train_checked", train)
     monkeypatch.setattr("cavp_jax.training.preflight.check_shapes", lambda *_: None)
     words = "train", "--config=flickr8k_table:all", "--data", scenes.folder, "--workdir", tmp_path
     compare = "table", "flickr8k_table", tmp_path, "--compare", "flickr8k_cavp", "flickr8k_updown"
