@@ -362,6 +362,11 @@ def test_the_interval_of_bleu_is_that_of_resampling_the_corpus():
     assert found[1:] == pytest.approx(np.percentile(drawn, [2.5, 97.5]), abs=0.003)
 
 
+def test_two_bleu_scores_of_zero_do_not_differ():
+    sides = ([[8, 8, matched, 0, 0, 0]] * 20 for matched in (2, 3))
+    assert intervals.difference(*(bleu.shares(rows)[None] for rows in sides)).verdict == "unclear"
+
+
 def test_the_fit_has_one_name_and_one_scale():
     scores = {"CIDEr": 1.0, "SigLIP_cosine": 0.1042, "SigLIP2_cosine": 0.05}
     assert official.score_cells({"a": scores}) == [

@@ -42,6 +42,8 @@ def shares(counts: Counts) -> Float[np.ndarray, " images"]:
     They vary as the images' effects on the score do, so a mean's interval serves for BLEU too.
     """
     rows = _with_totals(counts)
+    if not rows[:, 5].any():  # The score is 0, but for what guards its divisions.
+        return np.zeros(len(rows))
     without_each = _score(rows.sum(0) - rows)
     return _score(rows.sum(0)) + (len(rows) - 1) * (without_each.mean() - without_each)
 
