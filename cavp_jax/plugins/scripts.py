@@ -85,7 +85,8 @@ class _Walk:
         if inspect.ismodule(value):
             yield "module", _code_in(value.__name__, "", value) or value.__name__
         elif inspect.isclass(value) and value.__module__ != "__main__":
-            yield "class", _code_in(value.__module__, value.__qualname__, value) or value.__name__
+            kind: Any = value
+            yield "class", _code_in(kind.__module__, kind.__qualname__, kind) or kind.__name__
         elif inspect.isclass(value):
             yield "bases", value.__bases__
             yield from _class_members(value)
