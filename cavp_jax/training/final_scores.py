@@ -79,7 +79,7 @@ def _score(
     rows = [row for row in read_metrics(run.folder) if row["phase"] == phase]
     saved = run.best[phase].latest(with_arrays=False)
     assert saved
-    record = {
+    record: dict[str, Any] = {
         "step": saved.number,
         "weights": run.weights_id(phase),
         "decode": settings.decode.to_dict(),
