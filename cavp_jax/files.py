@@ -38,6 +38,7 @@ PathLike = str | os.PathLike
 CACHE = "~/.cache/cavp_jax"
 _UPLOADING = ".uploading"  # In a bucket's folder until all its files are there.
 _DRAFT = ".partial-"  # In the name of every temporary folder.
+_TRIAL = ".check-"  # Begins the name of a folder in which writing is tried.
 _MANIFESTS = ("dataset.json", "run.json")
 _UNWRITABLE = (errno.EACCES, errno.EROFS, errno.ENOSPC)
 _UNPACKERS: dict[str, Callable] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
@@ -331,6 +332,8 @@ def is_free(path: PathLike) -> bool:
     if not target.is_dir():
         return False
     names = {child.name for child in children(target)}
+    if is_remote(path):  # Another process may be trying to write there, or was killed at it.
+        names = {name for name in names if not name.startswith(_TRIAL)}
     return not names or (_UPLOADING in names and names.isdisjoint(_MANIFESTS))
 
 
@@ -381,7 +384,7 @@ def trial_folder(parent: PathLike) -> Iterator[epath.Path]:
 
     Any error in the block is reported as `parent` not being writable.
     """
-    folder = absolute(parent) / f".check-{uuid.uuid4().hex}"
+    folder = absolute(parent) / f"{_TRIAL}{uuid.uuid4().hex}"
     new = [] if is_remote(folder) else [path for path in folder.parents if not path.exists()]
     try:
         write_bytes(folder / "trial", b"")

@@ -153,6 +153,18 @@ def test_a_whole_table(bucket):
     assert sum(folder.startswith("shared-xe-") for folder in folders) == 1
 
 
+def test_a_disk_too_small_for_the_copy_of_the_data_is_found_at_once(bucket):
+    message = bucket.python(
+        "import sys\n"
+        "from cavp_jax import cli, files\n"
+        "files.CACHE, files.free_bytes, sys.stderr = 'empty', lambda path: 1000, sys.stdout\n"
+        f"cli.main(['train', '--config=demo', '--data={DATA}', '--workdir=gs://bucket/large'])\n"
+    )
+    assert "will not fit" in message
+    assert f"a copy of {DATA}" in message
+    assert not bucket.names("large")
+
+
 def test_an_upload_that_was_cut_short_is_done_again(bucket):
     inputs = "--captions", "captions.json", "--features", "features.h5"
     bucket.python(

@@ -166,7 +166,7 @@ def test_twenty_kills_at_random_moments_change_no_weight(bucket):
         with training("killed") as hosts:
             while bucket.names("killed/") == before or newest_step() < step:
                 assert hosts[0].poll() is None, hosts[0].stderr.read()
-                time.sleep(0.02)
+                time.sleep(0.1)
             time.sleep(draw.uniform(0, 0.3))
             for host in draw.sample(hosts, 2):
                 host.kill()

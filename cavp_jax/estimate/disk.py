@@ -1,5 +1,7 @@
 """The disk that a plan takes: its checkpoints, and the data that it must fetch."""
 
+import re
+
 from etils import epath
 
 from cavp_jax import files
@@ -71,5 +73,6 @@ def _copy_needs(plan: Plan, readiness: Readiness) -> list[disk.Need]:
         dataset = Dataset(data.dir)
         used = {*data.train_splits, "val", *job.settings.evaluation.splits} & facts.images.keys()
         size = sum(files.size(record_file(dataset.folder, split)) for split in used)
-        sizes[data.dir] = size - disk.used_bytes(cache / dataset.manifest["fingerprint"])
+        copy = cache / re.sub(r"\W", "_", dataset.manifest["fingerprint"])
+        sizes[data.dir] = size - disk.used_bytes(copy)
     return [disk.Need(f"a copy of {name}, in {cache}", cache, size) for name, size in sizes.items()]

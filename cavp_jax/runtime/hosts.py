@@ -126,12 +126,13 @@ def failing_together() -> Iterator[None]:
     if jax.process_count() == 1:
         yield
         return
+    coordinator = _coordinator()
     finished = threading.Event()
 
     def watch() -> None:
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # JAX itself reports a lost leader.
             while not finished.wait(_POLL_SECONDS):
-                for _, message in _coordinator().key_value_dir_get(_FAILURES):
+                for _, message in coordinator.key_value_dir_get(_FAILURES):
                     _leave(message)
 
     watcher = threading.Thread(target=watch, daemon=True)
@@ -145,7 +146,7 @@ def failing_together() -> Iterator[None]:
         is_expected = isinstance(error, UserError | OSError)
         message = f"host {jax.process_index()}: {error if is_expected else traceback.format_exc()}"
         with contextlib.suppress(jax.errors.JaxRuntimeError):
-            _coordinator().key_value_set(f"{_FAILURES}{jax.process_index()}", _sendable(message))
+            coordinator.key_value_set(f"{_FAILURES}{jax.process_index()}", _sendable(message))
         _leave(message)
     finally:
         finished.set()
@@ -172,6 +173,8 @@ def _sendable(message: str) -> str:
 
 def _coordinator() -> Any:
     """Returns the client of JAX's coordination service, which has no public name."""
+    if not jax.distributed.is_initialized():  # A TPU pod has several hosts even so.
+        raise UserError("JAX sees several hosts. Give all --config.runtime.distributed=true.")
     return distributed.global_state.client
 
 

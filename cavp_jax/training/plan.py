@@ -163,6 +163,10 @@ class Plan:
         """Downloads and prepares the data of the jobs that are ready."""
         jobs = [job for job in self.jobs if job.name in verdict.ready]
         tagged = {job.config.data.dir for job in jobs if job.config.xe.cloning_weight}
+        for download in verdict.downloads.values():  # Each host may have a disk of its own.
+            files.make_folder(epath.Path(download.folder))
+            with files.trial_folder(download.folder):
+                pass
         for folder, download in verdict.downloads.items():
             download.run(tag=folder in tagged)
 
