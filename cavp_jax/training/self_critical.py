@@ -104,7 +104,8 @@ class SelfCritical(PhaseRunner):
             samples, forward = self._forward(model, memory, batch, seed, drafts, samples=None)
             return forward, (samples, statistics)
 
-        forward, pullback, (samples, statistics) = jax.vjp(draw, state.params, has_aux=True)
+        traced: tuple = jax.vjp(draw, state.params, has_aux=True)
+        forward, pullback, (samples, statistics) = traced
         return samples, SavedPass(forward, pullback, statistics)
 
     @property
