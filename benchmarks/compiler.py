@@ -88,8 +88,11 @@ class Counts:
 
     def kernels(self, computation: Computation) -> list[int]:
         """Its own, and then those in one pass through each loop."""
-        own = sum(instruction.kind in _KERNELS for instruction in computation.values())
-        return [own, *(n for body, _ in self.loops(computation) for n in self.kernels(body))]
+        outside_loops = sum(instruction.kind in _KERNELS for instruction in computation.values())
+        return [
+            outside_loops,
+            *(n for body, _ in self.loops(computation) for n in self.kernels(body)),
+        ]
 
     def traffic(self, computation: Computation, steps: int) -> int:
         """A loop that may stop early counts as `steps` passes. Caches are not counted."""

@@ -85,8 +85,8 @@ def _counters() -> tuple[float, ...]:
 
 def time_epochs(dataset: Dataset, folder: epath.Path, epochs: int, step_seconds: float) -> None:
     """Prints each epoch's time, from its first step to the next epoch's."""
-    own = {"data.dir": os.fspath(dataset.folder), "xe.epochs": epochs + 1, "scst.epochs": 0}
-    run = resume.create_or_resume(load_config("coco_cavp", own), folder, dataset)
+    changes = {"data.dir": os.fspath(dataset.folder), "xe.epochs": epochs + 1, "scst.epochs": 0}
+    run = resume.create_or_resume(load_config("coco_cavp", changes), folder, dataset)
     codec = VocabularyMap(dataset, run.vocabulary, run.limits)
     phase = make_phases(run.model, dataset.split("train"), codec, run.settings)["xe"]
     validation_split = dataset.split("val")

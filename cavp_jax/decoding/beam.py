@@ -89,10 +89,10 @@ def _extend(
     beam: Beam, so_far: Float[Array, "images size"], scores: Scores
 ) -> tuple[Rows, Rows, Array]:
     """Chooses the parent, word and total score of each new hypothesis, group by group."""
-    images, _, classes = scores.shape
+    images, _, vocab_size = scores.shape
     width = beam.size // beam.groups
-    wanted = min(width, classes)
-    penalty = jnp.zeros((images, 1, classes))
+    wanted = min(width, vocab_size)
+    penalty = jnp.zeros((images, 1, vocab_size))
     chosen = []
     for first in range(0, beam.size, width):
         group = slice(first, first + width)

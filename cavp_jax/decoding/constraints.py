@@ -24,7 +24,9 @@ class Constraint:
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True)(cls)
 
-    def forbidden(self, tokens: Tokens, position: Position) -> Bool[Array, "#images #rows classes"]:
+    def forbidden(
+        self, tokens: Tokens, position: Position
+    ) -> Bool[Array, "#images #rows vocab_size"]:
         """The classes that may not stand at `position`. `tokens` is zero from there on."""
         raise NotImplementedError
 
@@ -49,25 +51,25 @@ class Constraints:
 
     def __call__(
         self,
-        scores: Float[Array, "images rows classes"],
+        scores: Float[Array, "images rows vocab_size"],
         tokens: Tokens,
         position: Position,
         earlier: Int[Array, "images #rows length"] | None = None,
-    ) -> Float[Array, "images rows classes"]:
+    ) -> Float[Array, "images rows vocab_size"]:
         """`tokens` is the sentence so far; `earlier` holds a paragraph's previous sentences."""
-        classes = jnp.arange(scores.shape[-1])[None, None]
+        words = jnp.arange(scores.shape[-1])[None, None]
 
         def before(offset: int) -> Int[Array, "images rows 1"]:
             return jnp.where(position >= offset, tokens[..., position - offset], 0)[..., None]
 
         if self.banned:
-            scores = jnp.where(jnp.isin(classes, jnp.array(self.banned)), -jnp.inf, scores)
+            scores = jnp.where(jnp.isin(words, jnp.array(self.banned)), -jnp.inf, scores)
         if self.min_words:
-            scores = jnp.where((classes == 0) & (position < self.min_words), -jnp.inf, scores)
+            scores = jnp.where((words == 0) & (position < self.min_words), -jnp.inf, scores)
         if self.bad_endings:
             bad = jnp.array(self.bad_endings)
-            ends_badly = (classes == 0) & jnp.isin(before(1), bad)
-            cut_off_badly = (position == tokens.shape[-1] - 1) & jnp.isin(classes, bad)
+            ends_badly = (words == 0) & jnp.isin(before(1), bad)
+            cut_off_badly = (position == tokens.shape[-1] - 1) & jnp.isin(words, bad)
             scores = jnp.where(ends_badly | cut_off_badly, -jnp.inf, scores)
         if self.block_trigrams:
             parts = [jnp.zeros_like(tokens, shape=(*tokens.shape[:2], 2)), tokens]

@@ -14,7 +14,7 @@ from cavp_jax.models.bound import Bound
 from cavp_jax.models.protocol import Position, State
 from cavp_jax.models.seeds import Seed, fold, maybe_fold, uniform
 
-Scores = Float[Array, "images rows classes"]
+Scores = Float[Array, "images rows vocab_size"]
 Choice = Int[Array, "images rows"]
 Strategy = Callable[[Scores, Position], Choice]
 Constrain = Callable[[Scores, Tokens, Position], Scores]

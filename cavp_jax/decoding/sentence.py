@@ -44,7 +44,7 @@ class DecoderOutputs(NamedTuple):
     weights: Weights
     stop: Float[Array, "sentences images rows 2"] | None = None
     sentence_weights: Weights | None = None
-    logits: Float[Array, "*tokens classes"] | None = None  # If the loop had to compute them.
+    logits: Float[Array, "*tokens vocab_size"] | None = None  # If the loop had to compute them.
 
 
 class SentenceResult(NamedTuple):

@@ -154,5 +154,5 @@ class AoANet(Model):
         output = dropout(context, self.dropout, seed, "output")
         return State(lstm, context), output, {"single": weights}
 
-    def logits(self, output: Float[Array, "*rows hidden"]) -> Float[Array, "*rows classes"]:
+    def logits(self, output: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab_size"]:
         return self.classifier(output)

@@ -79,5 +79,5 @@ class Att2all(Model):
         h = fast.to_compute_dtype(nn.sigmoid(o) * jnp.tanh(c))
         return LSTMState(h, c), dropout(h, self.dropout, seed, "output"), {"single": weights}
 
-    def logits(self, output: Float[Array, "*rows hidden"]) -> Float[Array, "*rows classes"]:
+    def logits(self, output: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab_size"]:
         return self.classifier(output)

@@ -86,13 +86,13 @@ class Bound:
     def unroll(self, memory: Memory, state: State, feed: Feed) -> tuple[State, Output, Weights]:
         return self._apply("unroll", memory, state, feed)
 
-    def logits(self, output: Output) -> Float[Array, "*rows classes"]:
+    def logits(self, output: Output) -> Float[Array, "*rows vocab_size"]:
         return self._apply("logits", output)
 
-    def heads(self, output: Output) -> dict[str, Float[Array, "*rows classes"]]:
+    def heads(self, output: Output) -> dict[str, Float[Array, "*rows vocab_size"]]:
         return self._apply("heads", output)
 
-    def log_probs(self, output: Output) -> Float[Array, "*rows classes"]:
+    def log_probs(self, output: Output) -> Float[Array, "*rows vocab_size"]:
         return self._apply("log_probs", output)
 
     def initial_paragraph(self, memory: Memory, shape: tuple[int, ...], sentences: int) -> State:

@@ -166,10 +166,10 @@ class CAAG(Model):
     def samples_in_one_pass(self) -> bool:
         return self.primary.samples_in_one_pass
 
-    def logits(self, output: Output) -> Float[Array, "*rows classes"]:
+    def logits(self, output: Output) -> Float[Array, "*rows vocab_size"]:
         return self.primary.logits(output.primary)  # Eq. 4
 
-    def heads(self, output: Output) -> dict[str, Float[Array, "*rows classes"]]:
+    def heads(self, output: Output) -> dict[str, Float[Array, "*rows vocab_size"]]:
         heads = {"word": self.logits(output)}
         if output.auxiliary is not None:
             heads["auxiliary"] = self.classifier(output.auxiliary)  # Eq. 7
@@ -177,7 +177,7 @@ class CAAG(Model):
                 heads["auxiliary"] += jax.lax.stop_gradient(heads["word"])
         return heads
 
-    def log_probs(self, output: Output) -> Float[Array, "*rows classes"]:
+    def log_probs(self, output: Output) -> Float[Array, "*rows vocab_size"]:
         """Eq. 8: p¹ + λ p²."""
         if output.auxiliary is None or self.mix == 0:
             return nn.log_softmax(self.logits(output))

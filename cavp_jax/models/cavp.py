@@ -109,7 +109,7 @@ class CAVPBase(Model):
         self.language = LSTM(self.hidden)
         self.classifier = Linear(self.classes, per_row=True)
 
-    def logits(self, output: Float[Array, "*rows hidden"]) -> Float[Array, "*rows classes"]:
+    def logits(self, output: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab_size"]:
         return self.classifier(output)  # Eq. 19
 
 

@@ -85,10 +85,10 @@ class Ensemble(Model):
     def close_sentence(self, paragraph: list, state: list) -> list:
         return self._each("close_sentence", [paragraph, state])
 
-    def log_probs(self, output: list) -> Float[Array, "*rows classes"]:
+    def log_probs(self, output: list) -> Float[Array, "*rows vocab_size"]:
         return _log_mean(self._each("log_probs", [output]))
 
-    def logits(self, output: list) -> Float[Array, "*rows classes"]:
+    def logits(self, output: list) -> Float[Array, "*rows vocab_size"]:
         return self.log_probs(output)
 
 

@@ -13,7 +13,7 @@ class Forward(NamedTuple):
     `*tokens` is (steps, images, rows). For a paragraph, an axis of sentences comes before those.
     """
 
-    logits: dict[str, Float[Array, "*tokens classes"]]  # `word`, and under CAAG `auxiliary`.
+    logits: dict[str, Float[Array, "*tokens vocab_size"]]  # `word`, and under CAAG `auxiliary`.
     tokens: Int[Array, "*tokens"]  # The word that each position should predict.
     mask: Bool[Array, "*tokens"]  # False for padding, where all else is finite but arbitrary.
     attention: Weights  # Each (*tokens, items), as the model's `step` names them.

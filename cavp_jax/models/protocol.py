@@ -67,7 +67,7 @@ class Model(nn.Module):
         """Reads each row's previous word. `explain` draws the weights named `single`, if any."""
         return self.recur(memory, state, self.embed(memory, words, seed), position, seed)
 
-    def logits(self, output: Output) -> Float[Array, "*rows classes"]:
+    def logits(self, output: Output) -> Float[Array, "*rows vocab_size"]:
         """Scores each word, from one step's output or from many steps' at once."""
         raise NotImplementedError
 
@@ -140,11 +140,11 @@ class Model(nn.Module):
 
     # For a captioner with more than one distribution, such as CAAG.
 
-    def heads(self, output: Output) -> dict[str, Float[Array, "*rows classes"]]:
+    def heads(self, output: Output) -> dict[str, Float[Array, "*rows vocab_size"]]:
         """Returns the word logits that losses may train, by name. `word` is the policy."""
         return {"word": self.logits(output)}
 
-    def log_probs(self, output: Output) -> Float[Array, "*rows classes"]:
+    def log_probs(self, output: Output) -> Float[Array, "*rows vocab_size"]:
         """Returns the scores that decoding ranks by."""
         return nn.log_softmax(self.logits(output))
 

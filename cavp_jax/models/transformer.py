@@ -184,5 +184,5 @@ class Transformer(Model):
         state, x, weights = self._decode(memory, state, feed.words, start, feed.seed, feed.live)
         return state, x, {"single": weights}
 
-    def logits(self, output: Float[Array, "*rows hidden"]) -> Float[Array, "*rows classes"]:
+    def logits(self, output: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab_size"]:
         return self.classifier(output)

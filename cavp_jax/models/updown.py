@@ -82,5 +82,5 @@ class UpDown(Model):
         output = dropout(language.h, self.dropout, seed, "output")
         return State(visual, language), output, {"single": weights}
 
-    def logits(self, output: Float[Array, "*rows hidden"]) -> Float[Array, "*rows classes"]:
+    def logits(self, output: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab_size"]:
         return self.classifier(output)

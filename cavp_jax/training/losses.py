@@ -7,20 +7,20 @@ from jaxtyping import Array, Bool, Float, Int
 Scalar = Float[Array, ""]
 
 
-def _at(values: Float[Array, "*tokens classes"], index: Int[Array, "*tokens"]) -> Array:
+def _at(values: Float[Array, "*tokens vocab_size"], index: Int[Array, "*tokens"]) -> Array:
     # A comparison, because a gather's gradient would be a scatter into a vocabulary-wide array.
     chosen = jax.lax.broadcasted_iota(index.dtype, values.shape, index.ndim) == index[..., None]
     return jnp.where(chosen, values, 0).sum(-1)
 
 
-def _in_one_column(logits: Float[Array, "*tokens classes"], *others: Array) -> list[Array]:
+def _in_one_column(logits: Float[Array, "*tokens vocab_size"], *others: Array) -> list[Array]:
     """Flattens the axes of tokens. With three, XLA would transpose the logits' gradient."""
     flat = (jnp.broadcast_to(other, logits.shape[:-1]).ravel() for other in others)
     return [logits.reshape(-1, logits.shape[-1]), *flat]
 
 
 def cross_entropy(
-    logits: Float[Array, "*tokens classes"],
+    logits: Float[Array, "*tokens vocab_size"],
     targets: Int[Array, "*tokens"],
     mask: Bool[Array, "*tokens"],
     smoothing: float = 0.0,
@@ -35,7 +35,7 @@ def cross_entropy(
 
 
 def policy_gradient(
-    logits: Float[Array, "*tokens classes"],
+    logits: Float[Array, "*tokens vocab_size"],
     samples: Int[Array, "*tokens"],
     mask: Bool[Array, "*tokens"],
     advantage: Float[Array, "*#tokens"],
