@@ -14,9 +14,10 @@ from PIL import Image
 from cavp_jax import Captioner, UserError, files, load_config, plugins
 from cavp_jax.config import make_config
 from cavp_jax.data.dataset import Dataset
+from cavp_jax.data.text import Vocabulary
 from cavp_jax.explain.attention import ExplainedCaption
 from cavp_jax.explain.explanation import Explanation
-from cavp_jax.runs import locate, seen
+from cavp_jax.runs import locate, seen, trust
 from cavp_jax.runs.logs import MetricsLog, read_metrics
 from cavp_jax.runs.run import Run
 from cavp_jax.training import final_scores, resume
@@ -355,3 +356,16 @@ def test_damaged_scores_count_as_none(file, content, logged):
     pathlib.Path("run", file).write_text(content)
     assert Run("run").scores("xe", "test") is None
     assert "is damaged" in logged.text
+
+
+@pytest.mark.parametrize("base", ["UpDown", "Mine"])
+def test_a_run_that_names_a_module_keeps_its_class_when_another_is_added(base, write, logged):
+    source = "from cavp_jax.models.updown import UpDown\nclass Mine(UpDown):\n    size: int = 1\n"
+    write({"the_lab/__init__.py": "", "the_lab/net.py": source})
+    config = make_config({"model.name": "the_lab.net"})
+    digests = {"the_lab.net": plugins.source_digest("the_lab.net")}
+    Run.create("run", config, Vocabulary.of("ab"), features={}, data=None, plugins=digests)
+    trust.allow(digests)
+    write({"the_lab/net.py": f"{source}class Another({base}):\n    size: int = 2\n"})
+    assert type(Run("run").model).__name__ == "Mine"
+    assert not logged.text

@@ -66,6 +66,15 @@ def load_class(name: str, field: str, base: type[T]) -> type[T]:
     return found
 
 
+def class_of_digest(name: str, digest: str | None) -> str:
+    """Returns the class that a module's name once stood for, since it may have gained others."""
+    if "." not in name or not inspect.ismodule(module := load(name, "model.name")):
+        return name
+    classes = inspect.getmembers(module, inspect.isclass)
+    names = (f"{name}.{attribute}" for attribute, kind in classes if kind.__module__ == name)
+    return next((found for found in names if source_digest(found) == digest), name)
+
+
 def load_function(name: str, field: str, home: str = "") -> Callable:
     """Returns the function that a config's `field` names."""
     found = load(name, field, home)

@@ -109,9 +109,13 @@ class Run:
 
     @functools.cached_property
     def model(self) -> Model:
-        trust.check(self.name, classes=[self.settings.model.name])
-        self.warn_if_edited(self.settings.model.name)
-        return build_model(self.settings.model, self.settings.caag, len(self.vocabulary))
+        choice = self.settings.model
+        trust.check(self.name, classes=[choice.name])
+        name = plugins.class_of_digest(choice.name, self.manifest["plugins"].get(choice.name))
+        if name == choice.name:
+            self.warn_if_edited(name)
+        choice = dataclasses.replace(choice, name=name)
+        return build_model(choice, self.settings.caag, len(self.vocabulary))
 
     def warn_if_edited(self, plugin: str) -> None:
         recorded = self.manifest["plugins"].get(plugin)
