@@ -70,6 +70,10 @@ class Dataset:
         """Returns where each image's photograph was, if the data was made from photographs."""
         return self._by_key("photos.json")
 
+    def names(self) -> dict[str, list[str]]:
+        """Returns the id and the file name of each image for which the captions gave two names."""
+        return self._by_key("names.json")
+
     def _by_key(self, name: str) -> dict[str, Any]:
         """Reads a file with a value for each image's key, which not all data has."""
         path = self.folder / name

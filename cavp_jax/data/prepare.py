@@ -77,6 +77,9 @@ def prepare(
         if not are_objects({"source": source}):  # Any two images may have the same objects.
             files.write_json(folder / "other_digests.json", survey.other_digests)
         files.write_json(folder / "coco_ids.json", survey.coco_ids)
+        named = (e for e in entries.values() if len({name.stem for name in e.names}) > 1)
+        if names := {entry.key: [*map(str, entry.names)] for entry in named}:
+            files.write_json(folder / "names.json", names)
         fingerprint = hashlib.sha256(survey.all_values.digest())
         for split, members in splits.items():
             raw = {e.key: [caption.raw for caption in e.captions] for e in members}

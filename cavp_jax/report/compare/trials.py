@@ -58,11 +58,11 @@ def shared_dataset(trials: Sequence[Trial], split: str) -> Dataset | None:
 
 def entries_of(dataset: Dataset, split: str) -> dict[str, Entry]:
     """Returns a split's references. An image whose key is an id gets its file's name too."""
-    photos = dataset.photos()
+    photos, given = dataset.photos(), dataset.names()
     entries = {}
     for key, texts in dataset.references(split).items():
         name, file = name_of(key), name_of(photos.get(key, key))._replace(folders=())
-        names = [name, file] if file.stem != name.stem else []
+        names = [*map(name_of, given.get(key, ()))] or [name, file] * (file.stem != name.stem)
         entries[key] = Entry(key, [*map(Caption, texts)], names=names)
     return entries
 
