@@ -10,6 +10,7 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from urllib.parse import unquote
 
 from cavp_jax.data.names import Name, name_of, unpadded, without_upload_prefix
 from cavp_jax.data.readers.entries import Clue, Entry
@@ -21,6 +22,7 @@ _ADDRESS = re.compile(r"\s*[a-z]\w+://")
 _SUFFIX = re.compile(r"(?<=[^\s.])\.[A-Za-z]\w{1,3}$")
 _ROW_NUMBER = re.compile(r"id|idx|index|\d+|unnamed.*|_*index_level.*|(cap|sent|ann).*id")
 _FEWEST_IMAGES = 4  # Fewer numbers than this may well differ by chance.
+_MOST_CAPTIONS = 20  # Of one image, in a file that gives each caption a number of its own.
 _LONGEST_NAME = 2000
 
 
@@ -40,7 +42,7 @@ def clue_fields(rows: Sequence[Row], choice: Choice, hints: Hints) -> list[str]:
     return [
         path
         for path, pairs in columns.items()
-        if any(_is_file(text) for _, text in pairs) or _may_be_ids(path, pairs, choice.images[0])
+        if _may_be_files(pairs) or _may_be_ids(path, pairs, choice.images[0])
     ]
 
 
@@ -56,6 +58,13 @@ def _has_other_files(rows: Sequence[Row], field: str) -> bool:
     """Tells whether a field names files that are no photographs."""
     texts = (_text(row.fields.get(field)) for row in rows)
     return any(_is_file(text) and not name_of(text).suffix for text in texts)
+
+
+def _may_be_files(pairs: list[tuple[str, str]]) -> bool:
+    """Tells whether a field names files, and not a licence, shard or model that images share."""
+    images, texts = map(set, zip(*pairs, strict=True))
+    is_shared = len(images) > (_MOST_CAPTIONS * len(texts) if len(texts) > 1 else 1)
+    return any(_is_file(text) and (not is_shared or _name(text).suffix) for text in texts)
 
 
 def _may_be_ids(path: str, pairs: list[tuple[str, str]], image_field: str) -> bool:
@@ -86,7 +95,8 @@ def _name(text: str) -> Name:
     if _ADDRESS.match(text):
         address, _, query = text.partition("?")
         if query and not name_of(address).suffix:
-            address = re.split("[&#]", query)[0].rpartition("=")[2]
+            values = (unquote(part.rpartition("=")[2]) for part in re.split("[&#]", query))
+            address = max(values, key=lambda value: bool(name_of(value).suffix))
         text = address
     name = name_of(text)
     if not name.suffix and _SUFFIX.search(name.stem):

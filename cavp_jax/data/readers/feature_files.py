@@ -144,17 +144,22 @@ class _Reader:
         A grid is about as high as it is wide. If it is a user's only array, it must be square.
         """
         shape = values.shape
-        if self._hints.channels or len(shape) not in (3, 4) or shape[0] < 2:
+        if self._hints.channels or len(shape) not in (2, 3, 4) or shape[0] < 2:
             return
         if boxes is not None and boxes.ndim == 2:
             return
-        short, long, largest = sorted(shape[-3:])
+        short, long, largest = sorted(shape[-3:]) if len(shape) > 2 else (1, 1, 1)
         is_oblong = long > 3 * short or (is_alone and long > short and largest == shape[-1])
         if len(shape) == 4 or is_oblong:
             raise AmbiguousFeaturesError(
                 f"{where} is shaped {shape}, so it seems to hold {shape[0]:,} images, stacked. "
                 "List them in order with --feature-order. If it is one image's grid, say "
                 "--channels first or --channels last."
+            )
+        if is_alone:  # Its shape cannot tell.
+            self._warn(
+                "A lone array is read as one image's regions. If it holds several images, list "
+                "them with --feature-order, and give their regions, not pooled vectors."
             )
 
     def _warn(self, note: str) -> None:

@@ -14,7 +14,7 @@ _KINDS = (
     (rb"PK\x03\x04.{26}[^/]*/data\.pkl|\x80[\x02-\x05]", "a pickle or a PyTorch file", _SAVE),
     (rb"\x93NUMPY|\x89HDF|PK\x03\x04.{26}\w+\.npy", "a NumPy or HDF5 file of arrays", _SAVE),
     (
-        rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!\x1a|.{257}ustar",
+        rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!\x1a|.{257}ustar *\x00",
         "an archive or a compressed file",
         _UNPACK,
     ),
