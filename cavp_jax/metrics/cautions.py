@@ -13,12 +13,13 @@ _LENGTH_RATIO = 1.75  # At this ratio to COCO's references, CIDEr's length penal
 _NOT_TEXT = {
     "a tokenizer's marks or tags": re.compile(
         r"<[/|｜]?[a-z][^<>]*>|\[/?(?:cls|sep|pad|unk|mask|[bes]os|start|end|inst|unused\d+)\]"
-        r"|\b(?:(?:start|end)_?seq)\b|^[bs]os |\beos$|(?<!\S)(?:##\w|▁|ġ)|@@(?!\S)|@-@",
+        r"|\b(?:start|end)_?(?:of_?)?seq\b|^_?start_?(?= .* _?end_?$)|^[bs]os |\beos$"
+        r"|(?<!\S)(?:##\w|▁|ġ)|@@(?!\S)|@-@",
         re.IGNORECASE,
     ),
     "markup": re.compile(
         r"\*\*|```|^\s*(?:#+|[*•]) |\]\(http|\\[nt]|\\u[0-9a-f]{4}|^\s*(?:[\[{(]\s*|b)['\"]"
-        r"|\b(?:assistant|user|caption|answer):|^assistant$",
+        r"|\b(?:assistant|user|caption|answer):|^(?:assistant|caption [a-z]{2})$",
         re.IGNORECASE | re.MULTILINE,
     ),
 }

@@ -16,7 +16,8 @@ _FOREIGN_WORDS = frozenset(
     un une dun dans sur avec près des du et est les deux una unos unas uno con en y del sobre di che
     sul sulla nel um uma em dois amb els ein eine einem einen einer mit und auf der das im zwei een
     het op twee og och ett med til ja bir ve egy az cu pe yang dan dengan seorang sebuah sedang ang
-    ng mga isang na ya wa kwenye katika
+    ng mga isang na ya wa kwenye katika kwa cha za juu seekor dua ke pada dari dalam itu met voor
+    aan naar de la le el il los las por della den dem vor durch
     """.split()
 )
 _FOREIGN_LETTER = regex.compile(r"[\p{L}--[a-zàâçèéêîïñôû]]", regex.V1)  # English borrows these.

@@ -1,5 +1,6 @@
 """Joins a file of results with the references that it is to be scored against."""
 
+import contextlib
 import logging
 from collections.abc import Mapping
 
@@ -67,6 +68,13 @@ def _captions(path: PathLike, given: list[Entry], keys: list[str], n_best: bool)
                 f"{path}: image {entry.key} must have exactly one caption. Keep the best one."
             )
         captions[key] = _by_rank(entry.captions)
+    with contextlib.suppress(KeyError, TypeError, ValueError):  # The rows need have no score.
+        scores = [[float(c.fields["score"]) for c in listed] for listed in captions.values()]
+        if count := sum(listed[0] < max(listed) for listed in scores):
+            log.warning(
+                f"{path}: for {count:,} images the first caption, which is taken for the best, has "
+                "not the highest `score`. If it should, sort the rows or give each a `rank`."
+            )
     return captions
 
 
