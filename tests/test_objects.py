@@ -131,6 +131,13 @@ def test_results_need_nothing_but_captions_in_cocos_format(save, command):
     assert len(data.manifest["skipped"]["images with no features"]) == 4
     split = data.split(*data.manifest["splits"])
     assert split.read(np.arange(1)).boxes[0, 1].tolist() == [0, 0, 0.5, 0.25]
+    save("results.json", [found(4, 18, [150, 50, 190, 90], score=1)])
+    words = *words[:-1], "corners", "--match-by", "id"
+    assert "--box-format xyxy" in command(*words, fails=True)
+    command(*words, "--box-format", "xyxy")
+    data = Dataset("corners")
+    boxes = data.split(*data.manifest["splits"]).read(np.arange(1)).boxes
+    np.testing.assert_allclose(boxes[0, 1], [0.75, 0.5, 0.95, 0.9])
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def test_copies_that_the_users_lists_part_are_reported(prepare, command):
     write_photos(reds(3) | {"twin.png": (101, 0, 0)})
     pathlib.Path("list.txt").write_text("twin.png\n")
     prepare("data", "--test", "list.txt")
-    assert "identical images: p1 (train) = twin (test)." in command.stderr
+    assert "in different splits: p1 (train) = twin (test)." in command.stderr
     assert splits_of("data")["twin"] == "test"
     assert Dataset("data").identities("test")[0].digest == Dataset("data").identities("train")[1][1]
 

@@ -106,9 +106,11 @@ class Objects(NamedTuple):
                     f"Image {key} is both {other.name} in {other.path} and {scene.name} in "
                     f"{scene.path}. Keep one."
                 )
-        for key, entry in entries.items():
-            if key in by_key:
-                yield self.features_of(by_key[key], key, entry.size)
+        unsized = {key: scene for key, scene in by_key.items() if not scene.size}
+        for key, scene in unsized.items():
+            scene.size = entries[key].size
+        _check_boxes(unsized.values())
+        yield from (self.features_of(by_key[key], key) for key in entries if key in by_key)
 
     def keys_in(self, entries: Mapping[str, Entry], match_by: str | None) -> list[str | None]:
         """Finds each scene among the entries: by file name if both have one, or else by id."""
@@ -238,7 +240,8 @@ def _is_image(item: Any) -> bool:
 
 
 def _is_category(item: Any) -> bool:
-    return isinstance(item, dict) and type(item.get("id")) is int and type(item.get("name")) is str
+    name = item.get("name") if isinstance(item, dict) else None
+    return isinstance(name, str) and bool(name.strip()) and type(item.get("id")) is int
 
 
 def _is_object(item: Any) -> bool:
@@ -373,7 +376,7 @@ def _unknown(number: int, name: str | None, names: Mapping[int, str], known: Cat
     )
 
 
-def _check_boxes(scenes: Sequence[Scene]) -> None:
+def _check_boxes(scenes: Iterable[Scene]) -> None:
     """Refuses a file whose boxes cannot be pixels of its images. A few may overhang an edge."""
     counts = collections.defaultdict[Any, collections.Counter[str]](collections.Counter)
     for scene in scenes:
