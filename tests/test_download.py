@@ -52,6 +52,7 @@ def server(monkeypatch, tmp_path):
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         archive.writestr("inner/a.bin", CONTENT)
+        archive.writestr("a.json", "{}")
         archive.writestr("../outside", "x")
     with serving(Handler) as server:
         server.archive, server.ranges = content.getvalue(), True
