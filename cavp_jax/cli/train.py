@@ -95,7 +95,7 @@ def _print_results(plan: "Plan", results: dict[str, dict], as_json: bool) -> Non
     elif not plan.has_many:
         run = Run(plan.folder)
         note = f"{decoding_note(run.config.decode, run.vocabulary.units)}\n{comparison(run)}"
-        common.print_scores(_rows(*results.values()), note.strip())
+        common.print_scores(_rows(results[plan.jobs[0].name]), note.strip())
     elif not plan.table:
         rows = {row: s for name in results for row, s in _rows(results[name], name).items()}
         common.print_scores(rows, "`cavp-jax compare` pools their seeds, and gives intervals.")

@@ -151,9 +151,10 @@ def save_if_best(best: Checkpoints, number: int, variables: PyTree, score: float
     """Saves weights unless those in `best` validated better. In a tie the later step wins."""
     if held := best.latest(with_arrays=False):
         held_score = held.notes.get("val_cider")
-        is_tie = score is None or held_score is None or score == held_score
-        is_better = number > held.number if is_tie else score > held_score
-        if not is_better:
+        if score is None or held_score is None or score == held_score:
+            if number <= held.number:
+                return
+        elif score < held_score:
             return
     best.save(number, variables, {"val_cider": score}, beats_later=True)
 
