@@ -39,13 +39,15 @@ def finished(bucket):
     # Holding the commit back keeps the save open for the kill. All else is Orbax's own.
     stalled = (
         "import time\n"
+        "from cavp_jax.runs import checkpoints\n"
+        "checkpoints.check_writable = lambda folder: None\n"  # Its trial save would stall first.
         "from orbax.checkpoint._src.path import atomicity\n"
         "atomicity.CommitFileTemporaryPath.finalize = lambda *_, **__: time.sleep(600)\n"
     )
     with bucket.start("-c", stalled + training(RUN)) as process:
         while len(bucket.names(first_save + "arrays/")) < 2:
             assert process.poll() is None, process.stderr.read()
-            time.sleep(0.02)
+            time.sleep(0.1)
         process.kill()
     assert first_save + "commit_success.txt" not in bucket.names(first_save)
     bucket.python(training(RUN))
