@@ -42,6 +42,8 @@ _TRIAL = ".check-"  # Begins the name of a folder in which writing is tried.
 _MANIFESTS = ("dataset.json", "run.json")
 _UNWRITABLE = (errno.EACCES, errno.EROFS, errno.ENOSPC)
 _UNPACKERS: dict[str, Callable] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+# A signature goes before the last of these, by the file's suffix. It ends a page.
+_SIGNED_BEFORE = {".html": b"", ".svg": b"</svg>", ".png": b"\0\0\0\0IEND", ".pdf": b"startxref"}
 _NFS_SECONDS = 90  # NFS remembers for up to a minute that a file did not exist.
 MAX_TEXT_BYTES = 2 * 2**30  # Karpathy's dataset_coco.json has 0.14 GB.
 
@@ -234,26 +236,31 @@ def write_bytes(path: PathLike, content: bytes) -> None:
 
 
 def write_output(path: PathLike, content: bytes) -> None:
-    """Writes a file that the user named. A page is signed, so that a later one may replace it."""
+    """Writes a file that the user named. A page or figure is signed, so that it can be replaced."""
     refuse_overwrite(path)
-    if _is_page(path):
-        content += _signature(content)
+    kind = epath.Path(path).suffix.lower()
+    if kind in _SIGNED_BEFORE and (place := content.rfind(_SIGNED_BEFORE[kind])) >= 0:
+        content = content[:place] + _signature(content, kind) + content[place:]
     write_bytes(_link_target(path), content)
 
 
-def _is_page(path: PathLike) -> bool:
-    return os.fspath(path).lower().endswith(".html")
+def _signature(content: bytes, kind: str) -> bytes:
+    """Returns the content's digest as a comment or, for PNG, as a chunk of text."""
+    text = b"cavp-jax " + hashlib.sha256(content).hexdigest().encode()
+    if kind == ".png":
+        chunk = b"tEXtComment\0" + text
+        return (len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4)
+    return (b"%% %s\n" if kind == ".pdf" else b"<!-- %s -->\n") % text
 
 
-def _signature(page: bytes) -> bytes:
-    return f"<!-- cavp-jax {hashlib.sha256(page).hexdigest()} -->\n".encode()
-
-
-def _is_our_unedited_page(path: PathLike) -> bool:
-    if not _is_page(path) or epath.Path(path).is_dir():
+def _is_ours_and_unedited(path: PathLike) -> bool:
+    kind = epath.Path(path).suffix.lower()
+    if kind not in _SIGNED_BEFORE or epath.Path(path).is_dir():
         return False
     content = epath.Path(path).read_bytes()
-    return content.endswith(_signature(content[: -len(_signature(b""))]))
+    end = content.rfind(_SIGNED_BEFORE[kind])
+    start = end - len(_signature(b"", kind))
+    return content[start:end] == _signature(content[:start] + content[end:], kind)
 
 
 def _link_target(path: PathLike) -> epath.Path:
@@ -338,8 +345,8 @@ def is_free(path: PathLike) -> bool:
 
 
 def refuse_overwrite(path: PathLike) -> None:
-    """Applies the rule for every output: only a page of ours that nobody edited is replaced."""
-    if not is_free(path) and not _is_our_unedited_page(path):
+    """Applies the rule for every output: only an unedited page or figure of ours is replaced."""
+    if not is_free(path) and not _is_ours_and_unedited(path):
         raise UserError(f"{path} already exists. Choose another name, or delete it first.")
 
 

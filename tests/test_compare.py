@@ -212,6 +212,7 @@ def test_the_papers_formats_and_a_figure(album, command, tmp_path, monkeypatch):
     written = []
     text = Axes.text
     monkeypatch.setattr(Axes, "text", lambda *a, **k: written.append(a[3]) or text(*a, **k))
+    command(*words, "été 0.jpg")
     command(*words, "été 0.jpg", "été 1.jpg")
     assert written[:3] == [
         "Reference: Un disque rouge.",
@@ -221,6 +222,9 @@ def test_the_papers_formats_and_a_figure(album, command, tmp_path, monkeypatch):
     content = (tmp_path / "figure.pdf").read_bytes()
     assert content.count(b"/Subtype /Image") == 2
     assert b"/Type3" not in content
+    assert content.endswith(b"%%EOF\n")
+    (tmp_path / "figure.pdf").write_bytes(content + b"% An annotation.\n")
+    assert "already exists" in command(*words, "été 0.jpg", fails=True)
 
 
 def test_chair_finds_the_objects_that_a_caption_names(folder):

@@ -1,12 +1,8 @@
 """Explained captions, to save or to show in a notebook."""
 
 import dataclasses
-import hashlib
 import os
-import zlib
 from collections.abc import Sequence
-
-from etils import epath
 
 from cavp_jax import files
 from cavp_jax.errors import UserError
@@ -14,7 +10,6 @@ from cavp_jax.explain.attention import ExplainedCaption
 from cavp_jax.explain.page import page
 
 _MOST_PHOTOS = {"html": 500, "png": 20, "svg": 20}
-_TAIL = {"png": 12, "svg": 1}  # The bytes that follow a signature: the last chunk, or a new line.
 
 
 def output_kind(path: files.PathLike, photos: int) -> str:
@@ -28,22 +23,6 @@ def output_kind(path: files.PathLike, photos: int) -> str:
             "file. Give fewer."
         )
     return kind
-
-
-def _signed(figure: bytes, kind: str) -> bytes:
-    """Returns a figure with a digest of itself, in a comment or in a PNG file's chunk of text."""
-    digest = hashlib.sha256(figure).hexdigest().encode()
-    signature = b"<!-- cavp-jax %s -->" % digest
-    if kind == "png":
-        chunk = b"tEXtcavp-jax\0" + digest
-        signature = (len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4)
-    return figure[: -_TAIL[kind]] + signature + figure[-_TAIL[kind] :]
-
-
-def _is_our_figure(path: epath.Path, kind: str) -> bool:
-    content = path.read_bytes() if path.exists() and not path.is_dir() else b""
-    figure = content[: -_TAIL[kind] - len(_signed(b"", kind))] + content[-_TAIL[kind] :]
-    return content == _signed(figure, kind)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,14 +41,7 @@ class Explanation:
         It replaces an explanation that was saved there and has not been edited, but no other file.
         """
         kind = output_kind(path, len(self.explained))
-        content = self._render(kind)
-        if kind == "html":
-            files.write_output(path, content)
-        elif _is_our_figure(epath.Path(path), kind):
-            target = path if files.is_remote(path) else os.path.realpath(path)
-            files.write_bytes(target, _signed(content, kind))
-        else:
-            files.write_output(path, _signed(content, kind))
+        files.write_output(path, self._render(kind))
 
     def _repr_png_(self) -> bytes:
         return self._render(output_kind("a notebook's.png", len(self.explained)))
