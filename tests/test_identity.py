@@ -9,6 +9,7 @@ import sys
 import numpy as np
 import pytest
 from etils import epath
+from helpers import untrained_run
 from PIL import Image
 
 from cavp_jax import Captioner, UserError, files, load_config, plugins
@@ -21,6 +22,7 @@ from cavp_jax.runs import locate, seen, trust
 from cavp_jax.runs.logs import MetricsLog, read_metrics
 from cavp_jax.runs.run import Run
 from cavp_jax.training import final_scores, resume
+from cavp_jax.vision.feature_spec import FeatureSpec
 
 STORED = pathlib.Path(__file__).parent / "stored"
 
@@ -369,3 +371,27 @@ def test_a_run_that_names_a_module_keeps_its_class_when_another_is_added(base, w
     write({"the_lab/net.py": f"{source}class Another({base}):\n    size: int = 2\n"})
     assert type(Run("run").model).__name__ == "Mine"
     assert not logged.text
+
+
+def test_a_backbone_and_a_rule_that_name_modules_keep_their_classes(write):
+    examples = pathlib.Path(__file__).parents[1] / "examples"
+    sources = {
+        f"the_lab/{name}.py": (examples / f"{name}.py").read_text()
+        for name in ("backbones", "constraints")
+    }
+    write({"the_lab/__init__.py": ""} | sources)
+    spec = FeatureSpec.of("the_lab.backbones")
+    digests = {"the_lab.constraints": plugins.source_digest("the_lab.constraints")}
+    untrained_run("run", "updown", decode={"constraints": tuple(digests)})
+    edit_json("run/run.json", lambda manifest: manifest.update(plugins=digests))
+    trust.allow(digests)
+    bases = zip(sources, ("Backbone", "Constraint"), strict=True)
+    write(
+        {
+            file: f"{sources[file]}class Another({base}):\n    size: int = 2\n"
+            for file, base in bases
+        }
+    )
+    assert (type(spec.plugin()).__name__, spec.is_edited) == ("Colours", False)
+    (rule,) = Captioner.load("run").decoder().constraints.others
+    assert type(rule).__name__ == "MinimumLength"

@@ -48,7 +48,16 @@ def test_what_all_images_share_names_none_of_them(value, score):
     assert score([row | {"origin": value} for row in ROWS]) == pytest.approx(10)
 
 
-@pytest.mark.parametrize("form", ["https://example.org/get?size=big&file=all%2F{}.jpg", "{}.npy"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        "https://example.org/get?size=big&file=all%2F{}.jpg",
+        "{}.npy",
+        '<img src="all/{}.jpg">',
+        "{}.JPG?raw=true",
+        "![a photograph]({}.png)",
+    ],
+)
 def test_a_file_that_two_rows_share_or_that_is_late_in_a_query_counts(form, score):
     rows = [row | {"origin": form.format(row["image_id"] // 2)} for row in ROWS]
     assert "--result-image-field origin" in score(rows, fails=True)
@@ -90,6 +99,12 @@ def test_a_lone_array_that_may_be_a_stack_is_named(shape, tmp_path, logged):
     assert not logged.text
     assert len(list(read_features([tmp_path]))) == 1
     assert "If it holds several images" in logged.text
+
+
+def test_an_order_is_refused_for_a_file_that_names_its_images(tmp_path):
+    (tmp_path / "all.tsv").write_text("1\t2\n")
+    with pytest.raises(UserError, match="Leave out --feature-order"):
+        list(read_features([tmp_path / "all.tsv"], FeatureHints(order=["1"])))
 
 
 def test_data_from_features_knows_its_images_file_names(command, tmp_path):

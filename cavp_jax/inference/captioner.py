@@ -33,6 +33,7 @@ from cavp_jax.models.bound import Bound, bind
 from cavp_jax.models.ensemble import Ensemble
 from cavp_jax.models.protocol import Model, Regions
 from cavp_jax.models.seeds import fold
+from cavp_jax.plugins import class_of_digest
 from cavp_jax.runs.locate import STARTER, open_run
 from cavp_jax.runs.run import Run
 from cavp_jax.runtime import devices
@@ -240,7 +241,14 @@ class Captioner:
 
     def decoder(self, n_best: int = 1) -> Decoder:
         """Returns the decoder that finds the captions of which `n_best` will be kept."""
-        return make_decoder(self.settings.decode, self.run.vocabulary, self.run.limits, n_best)
+        digests = self.run.manifest["plugins"]
+        decode = self.settings.decode
+        rules = tuple(
+            class_of_digest(name, "decode.constraints", digests.get(name))
+            for name in decode.constraints
+        )
+        decode = dataclasses.replace(decode, constraints=rules)
+        return make_decoder(decode, self.run.vocabulary, self.run.limits, n_best)
 
     def stream(
         self, images: Iterable[Features], n_best: int = 1, seed: int | None = None

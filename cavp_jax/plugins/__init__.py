@@ -66,9 +66,9 @@ def load_class(name: str, field: str, base: type[T]) -> type[T]:
     return found
 
 
-def class_of_digest(name: str, digest: str | None) -> str:
+def class_of_digest(name: str, field: str, digest: str | None) -> str:
     """Returns the class that a module's name once stood for, since it may have gained others."""
-    if "." not in name or not inspect.ismodule(module := load(name, "model.name")):
+    if "." not in name or not inspect.ismodule(module := load(name, field)):
         return name
     classes = inspect.getmembers(module, inspect.isclass)
     names = (f"{name}.{attribute}" for attribute, kind in classes if kind.__module__ == name)

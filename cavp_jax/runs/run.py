@@ -111,7 +111,8 @@ class Run:
     def model(self) -> Model:
         choice = self.settings.model
         trust.check(self.name, classes=[choice.name])
-        name = plugins.class_of_digest(choice.name, self.manifest["plugins"].get(choice.name))
+        digest = self.manifest["plugins"].get(choice.name)
+        name = plugins.class_of_digest(choice.name, "model.name", digest)
         if name == choice.name:
             self.warn_if_edited(name)
         choice = dataclasses.replace(choice, name=name)

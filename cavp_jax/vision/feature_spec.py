@@ -167,7 +167,11 @@ class FeatureSpec:
     @property
     def is_edited(self) -> bool:
         """Whether it is a plug-in whose code has changed since this spec was recorded."""
-        return bool(self.code) and self.code != plugins.source_digest(self.backbone)
+        return bool(self.code) and self.code != plugins.source_digest(self._class_name)
+
+    @property
+    def _class_name(self) -> str:
+        return plugins.class_of_digest(self.backbone, "data.backbone", self.code)
 
     @property
     def is_multilingual(self) -> bool:
@@ -180,7 +184,7 @@ class FeatureSpec:
 
     def plugin(self) -> Backbone:
         """Builds the user's backbone, with the values of its fields."""
-        kind = _plugin_class(self.backbone)
+        kind = _plugin_class(self._class_name)
         values = {
             name: tuple(value) if isinstance(value, list) else value
             for name, value in json.loads(self.revision).items()

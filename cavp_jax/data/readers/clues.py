@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
 
-from cavp_jax.data.names import Name, name_of, unpadded, without_upload_prefix
+from cavp_jax.data.names import IMAGE_SUFFIXES, Name, name_of, unpadded, without_upload_prefix
 from cavp_jax.data.readers.entries import Clue, Entry
 from cavp_jax.data.readers.field_paths import leaves, value_at
 from cavp_jax.data.readers.fields import Choice, Hints, Row
@@ -20,6 +20,9 @@ from cavp_jax.errors import UserError
 
 _ADDRESS = re.compile(r"\s*[a-z]\w+://")
 _SUFFIX = re.compile(r"(?<=[^\s.])\.[A-Za-z]\w{1,3}$")
+# A photograph's name with more after it, as in <img src="5.jpg"> or 5.jpg?raw=true.
+_EXTENSIONS = "|".join(map(re.escape, IMAGE_SUFFIXES))
+_ENCLOSED = re.compile(rf"(?<![\w%-])[\w%-]+(?:{_EXTENSIONS})(?=[?\"')])", re.IGNORECASE)
 _ROW_NUMBER = re.compile(r"id|idx|index|\d+|unnamed.*|_*index_level.*|(cap|sent|ann).*id")
 _FEWEST_IMAGES = 4  # Fewer numbers than this may well differ by chance.
 _MOST_CAPTIONS = 20  # Of one image, in a file that gives each caption a number of its own.
@@ -47,7 +50,9 @@ def clue_fields(rows: Sequence[Row], choice: Choice, hints: Hints) -> list[str]:
 
 
 def _text(value: Any) -> str:
-    return str(value).strip()[:_LONGEST_NAME] if type(value) in (str, int) else ""
+    text = str(value).strip()[:_LONGEST_NAME] if type(value) in (str, int) else ""
+    enclosed = "." in text and not _ADDRESS.match(text) and _ENCLOSED.search(text)
+    return enclosed[0] if enclosed else text
 
 
 def _is_file(text: str) -> bool:

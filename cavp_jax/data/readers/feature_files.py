@@ -105,6 +105,8 @@ class _Reader:
 
     def _file(self, file: pathlib.Path, root: pathlib.Path, boxes: pathlib.Path | None) -> Items:
         """Reads one file of the folder `root`. `boxes` is a folder of `<id>.npy`."""
+        if _kind(file) in ("tsv", "lmdb") and self._hints.order is not None:
+            raise AmbiguousFeaturesError(f"{file} names its images. Leave out --feature-order.")
         if _kind(file) == "tsv":
             yield from self._tsv(file)
         elif _kind(file) == "lmdb":
