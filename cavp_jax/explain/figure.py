@@ -74,8 +74,8 @@ def _draw(part: SubFigure, caption: ExplainedCaption) -> None:
         key.append(
             Patch(color=_SHADE, label="Each region's weight in what the word was chosen from.")
         )
-        title = _CHOSE if steps[0].choice else None
-        part.legend(handles=key, title=title, loc="outside lower center", ncols=2, frameon=False)
+        note = _CHOSE if steps[0].choice else None
+        part.legend(handles=key, title=note, loc="outside lower center", ncols=2, frameon=False)
     if steps and steps[0].draft:
         axes = part.add_subplot(grid[-1, :], title="CAAG's attention over its draft")
         weights = np.array([[weight for _, weight in step.draft] for step in steps]).T

@@ -235,7 +235,7 @@ def _read_file(path: files.PathLike, with_objects: bool = True) -> _File:
 def _is_image(item: Any) -> bool:
     if not isinstance(item, dict) or type(item.get("id")) not in _IDS:
         return False
-    sides = item.get("width"), item.get("height")
+    sides: tuple[Any, Any] = item.get("width"), item.get("height")
     return sides == (None, None) or all(type(x) in _NUMBERS and 0 < x < 2**31 for x in sides)
 
 
