@@ -19,7 +19,7 @@ COCO_OBJECTS: Layer = {
     "data": {"dir": "data/coco-objects", "source": "coco-objects", "min_count": 50},
     "model": {"hidden": 192, "embedding": 192, "attention": 96, "dropout": 0.0},
     "xe": {
-        "epochs": 2,
+        "epochs": 3,
         "batch_size": 40,
         "learning_rate": 3e-3,
         "warmup_steps": 50,
