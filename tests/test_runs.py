@@ -228,7 +228,7 @@ def test_validation_that_cannot_tell_epochs_apart_is_not_used(
 
 
 def test_epochs_that_all_score_alike_are_pointed_out(run, logged):
-    row = {"phase": "xe", "val_cider": 0.6, "val_cider_shuffled": 0.1}
+    row = {"phase": "xe", "step": 1, "val_cider": 0.6, "val_cider_shuffled": 0.1}
     (run / "metrics.jsonl").write_text(f"{json.dumps(row)}\n" * 3)
     comment_on(Run(run))
     assert "could not tell the cross-entropy epochs apart" in logged.text
@@ -367,8 +367,8 @@ def test_without_java_a_run_finishes_and_says_so(config, run, command, monkeypat
     words = flags(config, {"evaluation.metrics": "Bleu,METEOR,ROUGE_L,CIDEr"})
     header = command("train", "--config=demo", *words, "--workdir", run).splitlines()[0]
     assert header.split()[3:] == ["Bleu_4", "ROUGE_L", "CIDEr"]
-    assert "Not scored: METEOR, because Java is not installed" in command.stderr
-    assert command.stderr.startswith("Will not be scored: METEOR, because Java")
+    assert command.stderr.startswith("Will not be scored: METEOR, because Java is not installed")
+    assert command.stderr.count("METEOR") == 1
 
 
 def test_weights_that_are_not_finite_are_never_saved(run):

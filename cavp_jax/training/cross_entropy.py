@@ -1,7 +1,5 @@
 """A cross-entropy step, with or without scheduled sampling: one program, on every device."""
 
-import functools
-
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -37,8 +35,7 @@ class CrossEntropy(PhaseRunner):
     def __init__(self, setup: Setup, settings: CrossEntropyPhase) -> None:
         super().__init__(setup, settings, rows=settings.captions)
         self.plain = self._pmap(self.update_on_device, donate_state=True)
-        scheduled = functools.partial(self.update_on_device, scheduled=True)
-        self.scheduled = self._pmap(scheduled, donate_state=True)
+        self.scheduled = self._pmap(self.update_on_device, donate_state=True, scheduled=True)
 
     def step(
         self, state: TrainState, batch: Loaded, inputs: StepInputs

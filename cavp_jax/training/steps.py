@@ -5,6 +5,7 @@
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -136,7 +137,9 @@ class PhaseRunner:
         """Lists what `step` runs on the devices, for compiling it without running it."""
         raise NotImplementedError
 
-    def _pmap(self, function: Callable, donate_state: bool = False) -> devices.Parallel:
+    def _pmap(self, method: Any, donate_state: bool = False, **options: Any) -> devices.Parallel:
+        # JAX keeps the function for ever. It must not keep this phase, and its programs, alive.
+        function = functools.partial(method.__func__, weakref.proxy(self), **options)
         return devices.Parallel(function, self.model.output_width, donate_first=donate_state)
 
     # On each device, for its share of the batch.
