@@ -17,7 +17,7 @@ from cavp_jax import plugins
 from cavp_jax.decoding.constraints import Constraint
 from cavp_jax.errors import UserError
 from cavp_jax.files import PathLike
-from cavp_jax.models.build import model_fields
+from cavp_jax.models.build import model_class, model_fields
 from cavp_jax.settings import ABOVE_ZERO, BELOW_ONE, DEFAULTS, Section, Settings, is_section
 from cavp_jax.vision.plugin import Backbone, is_plugin
 
@@ -84,7 +84,8 @@ def make_config(*layers: Layer) -> ConfigDict:
     chosen: dict[str, Any] = {}  # What the layers so far have set.
     for layer in layers:
         changes = dict(flatten(layer))
-        values = _switch_plugins(values, changes, chosen)
+        start = _published_start(values, changes)
+        values = _switch_plugins(values, changes, chosen) | start
         checked = {name: _checked(name, value, values) for name, value in changes.items()}
         chosen |= checked
         values |= _folder_of_source(values, checked) | checked
@@ -94,6 +95,15 @@ def make_config(*layers: Layer) -> ConfigDict:
             f"{_OBJECTS}. Give another --data, or --config.data.source=coco."
         )
     return _locked(values)
+
+
+def _published_start(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the default `init_from` for another model: a pretrained one starts from itself."""
+    if "model.name" not in changes:
+        return {}
+    names = values["model.name"], _checked("model.name", changes["model.name"], values)
+    old, new = (model_class(name).pretrained for name in names)
+    return {"init_from": new} if values["init_from"] == old else {}
 
 
 def _folder_of_source(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, str]:

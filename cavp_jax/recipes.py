@@ -69,6 +69,23 @@ STARTER: Layer = {
     "decode": {"beam": 5, "block_trigrams": True, "fit_weight": 5.0, "least_fit": 0.05},
 }
 
+# SmolVLM's adapters, on a hundred to a few thousand photographs.
+SMOLVLM: Layer = {
+    "model.name": "smolvlm",
+    "data": {"min_count": 1, "max_words": 128},  # The limit counts subwords.
+    "xe": {
+        "epochs": 2,
+        "batch_size": 2,
+        "learning_rate": 1e-3,
+        "warmup_steps": 10,
+        "schedule": "cosine",
+        "sampling_cap": 0.0,
+    },
+    "scst": {"epochs": 0, "batch_size": 4, "learning_rate": 1e-4, "schedule": "cosine"},
+    "decode.beam": 1,
+    "evaluation.batch_size": 32,
+}
+
 # For generated scenes, which need no data.
 DEMO: Layer = {
     "data": {"scenes": 2000},

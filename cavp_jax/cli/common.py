@@ -42,9 +42,10 @@ def add_weights(parser: argparse.ArgumentParser) -> None:
 
 def add_runs(parser: argparse.ArgumentParser, starter: bool = False) -> None:
     """Adds the runs and the decoding flags. With `starter`, the runs may be left out."""
-    meaning = "a folder, starter, or a Hugging Face repository's id; several form an ensemble"
+    meaning = "a folder, starter, smolvlm, or a Hugging Face repository; several form an ensemble"
     parser.add_argument("runs", nargs="*" if starter else "+", metavar="RUN", help=meaning)
     add_weights(parser)
+    parser.add_argument("--prompt", metavar="TEXT", help="what smolvlm is asked about each image")
     group = parser.add_argument_group("decoding (by default, as the run's config.decode)")
     for name, meaning in _DECODE_FLAGS.items():
         flag = "--" + name.replace("_", "-")
@@ -64,7 +65,9 @@ def load_captioner(options: argparse.Namespace) -> "Captioner":
     }
     if decode.keys() & {"temperature", "top_k", "top_p"} and not decode.setdefault("sample", True):
         raise UserError("--temperature, --top-k and --top-p are for sampling. Drop --no-sample.")
-    captioner = Captioner.load(*options.runs, weights=options.weights, **decode)
+    captioner = Captioner.load(
+        *options.runs, weights=options.weights, prompt=options.prompt, **decode
+    )
     used = captioner.settings.decode
     if used.sample and (decode.get("beam", 1) > 1 or decode.get("groups", 1) > 1):
         raise UserError("--beam and --groups are for beam search. Drop them, or do not sample.")

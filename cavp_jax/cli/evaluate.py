@@ -44,7 +44,7 @@ def run(options: argparse.Namespace) -> None:
             "mean nothing. Score another split, or other data."
         )
     program = evaluate.SplitDecoder.of(captioner.model, captioner.decoder(), settings)
-    decoded = program(devices.replicate(captioner.variables), split, captioner.ranker)
+    decoded = program(devices.replicate(captioner.all_variables()), split, captioner.ranker)
     captions = evaluate.spell(decoded, split, captioner.run.vocabulary, images)
     doubtful = evaluate.doubtful(decoded, split, images, settings.decode.least_fit)
     if doubtful:

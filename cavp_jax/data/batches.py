@@ -70,7 +70,7 @@ class TrainingBatches:
         order = _permutation(self.images, (*self.seed, epoch))
         chosen = order[index * self.size : (index + 1) * self.size] * len(self.split) // self.images
         images = self.shard.take(chosen, min(self.size, self.images))
-        corpus = self.split.corpus
+        corpus = self.codec.corpus(self.split)
         first = corpus.image_starts[images]
         counts = np.where(images < 0, 0, corpus.image_starts[images + 1] - first)
         picks = np.tile(np.arange(self.rows), (len(images), 1))

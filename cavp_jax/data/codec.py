@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from cavp_jax.data.corpus import END_ID, FIRST_WORD, FOREIGN_ID, Corpus, Indices, Texts, ranges
-from cavp_jax.data.dataset import Dataset
+from cavp_jax.data.dataset import Dataset, Split
 from cavp_jax.data.tagging import POOLED
 from cavp_jax.data.text import FULL_STOP, UNKNOWN, Vocabulary
 
@@ -58,6 +58,10 @@ class VocabularyMap:
         self._stop = vocabulary.index.get(FULL_STOP, 0) if dataset.manifest["paragraphs"] else 0
         self._ids[[0, self._stop]] = 0  # The official tokenizer drops full stops too.
         self._words = {i: word for word, i in index.items()}
+
+    def corpus(self, split: Split) -> Corpus:
+        """Returns the split's captions, in the form from which `targets` takes them."""
+        return split.corpus
 
     def trimmed(self, corpus: Corpus) -> "VocabularyMap":
         """Returns a copy whose targets lack the positions that no caption of the corpus reaches."""

@@ -6,7 +6,7 @@ import html
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
 import regex
@@ -137,11 +137,12 @@ class Vocabulary:
         return {word: i for i, word in enumerate(self.words)}
 
     @property
-    def unknown(self) -> int:
+    def unknown(self) -> int | None:
+        """The class of UNK, which subwords do without."""
         return len(self.words) - 1
 
     def encode(self, words: Iterable[str]) -> list[int]:
-        return [self.index.get(word, self.unknown) for word in words]
+        return [self.index.get(word, len(self) - 1) for word in words]
 
     def spell(self, tokens: Sequence) -> str:
         """Joins the words of token ids with spaces. In a list of sentences, each gets a stop."""
@@ -153,3 +154,7 @@ class Vocabulary:
     def decode(self, tokens: Sequence) -> str:
         """Returns the caption as it is scored: `spell`, without spaces between characters."""
         return unspaced(self.spell(tokens)) if self.units == "characters" else self.spell(tokens)
+
+    def sentence(self, tokens: Sequence, restore: Callable[[str], str]) -> str:
+        """Returns the caption as a person would write it. `restore` adds capitals and marks."""
+        return restore(self.spell(tokens))

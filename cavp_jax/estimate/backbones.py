@@ -12,6 +12,7 @@ from cavp_jax.vision import text_tower
 from cavp_jax.vision.feature_spec import FeatureSpec
 
 _DETR_FLOPS_A_PIXEL = 2e5  # Its paper gives 86 billion multiply-adds at about 800 × 1,066.
+_SMOLVLM_TOWER = 768  # Its width, which is not that of its features.
 _EFFICIENCY = 0.6  # Assumed of a whole network on an accelerator, beside one large product.
 
 
@@ -19,7 +20,8 @@ def photograph_seconds(spec: FeatureSpec, pixels: int) -> float:
     """Estimates a backbone's time for one photograph, on this host."""
     if not spec.grid:
         return _DETR_FLOPS_A_PIXEL * pixels / _flops_a_second()
-    return _transformer_flops(spec.width, spec.facts.patches**2) / _flops_a_second()
+    width = _SMOLVLM_TOWER if spec.facts.network == "smolvlm" else spec.width
+    return _transformer_flops(width, spec.facts.patches**2) / _flops_a_second()
 
 
 def sentence_seconds(width: int) -> float:

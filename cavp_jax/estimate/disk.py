@@ -9,7 +9,7 @@ from cavp_jax.data import disk
 from cavp_jax.data.dataset import Dataset
 from cavp_jax.data.facts import DataFacts
 from cavp_jax.data.records import record_file
-from cavp_jax.models.build import build_model, count_parameters, variable_shapes
+from cavp_jax.models.build import build_model, count_parameters, variable_shapes, vocabulary_size
 from cavp_jax.runtime import hosts
 from cavp_jax.settings import Settings
 from cavp_jax.training import sharing
@@ -18,7 +18,7 @@ from cavp_jax.training.plan import Plan, Readiness
 
 def parameter_count(settings: Settings, facts: DataFacts) -> int:
     """Counts the parameters that a config's model has for such data."""
-    model = build_model(settings.model, settings.caag, facts.words + 2)  # With UNK and the end.
+    model = build_model(settings.model, settings.caag, vocabulary_size(settings.model, facts.words))
     return count_parameters(variable_shapes(model, facts.width))
 
 

@@ -25,7 +25,7 @@ from cavp_jax.data.text import Vocabulary
 from cavp_jax.errors import UserError
 from cavp_jax.estimate.accelerators import Target
 from cavp_jax.estimate.backbones import sentence_seconds
-from cavp_jax.models.build import build_model, initialize
+from cavp_jax.models.build import build_model, initialize, vocabulary_size
 from cavp_jax.runs.run import limits_for
 from cavp_jax.runtime import devices
 from cavp_jax.settings import Settings
@@ -33,6 +33,7 @@ from cavp_jax.training.optimizer import TrainState
 from cavp_jax.training.phases import PhaseRunner, make_phases
 from cavp_jax.training.steps import StepInputs
 from cavp_jax.training.validation import Validator
+from cavp_jax.vision.language_model import generated_frozen_variables
 
 _WORDS = 11  # In a usual sentence.
 _SENTENCES = 6  # In a usual paragraph.
@@ -99,13 +100,18 @@ class DryRun:
         self.target = target
         self._folder = folder
         self.precision = (target or devices).precision(settings.runtime.precision)
-        self.vocabulary = Vocabulary.of(f"w{word}" for word in range(facts.words))
+        words = vocabulary_size(settings.model, facts.words) - 2
+        self.vocabulary = Vocabulary.of(f"w{word}" for word in range(words))
         self.model = build_model(settings.model, settings.caag, len(self.vocabulary))
         self.training_images = settings.data.count_training_images(facts.images)
 
     @functools.cached_property
     def variables(self) -> PyTree:
         return jax.device_get(initialize(self.model, self.facts.width, 0))
+
+    @functools.cached_property
+    def frozen(self) -> PyTree:
+        return generated_frozen_variables(self.model, self.precision)
 
     @functools.cached_property
     def data(self) -> tuple[Split, VocabularyMap]:
@@ -141,10 +147,11 @@ class DryRun:
             # Most epochs have scheduled sampling, if any has. With no rate, the weights stay put.
             inputs = StepInputs(0.0, phase.sampling(phase.settings.epochs - 1))
             try:
-                state = devices.replicate(phase.optimizer.start(self.variables))
+                state = phase.optimizer.start(self.variables)._replace(frozen=self.frozen)
+                state = devices.replicate(state)
                 programs = phase.programs(state, phase.load(0), inputs, device.result_shapes)
                 need = max(map(device.memory_needed, programs))
-                need += _bytes_of(state)  # Saving a checkpoint holds a copy for a moment.
+                need += _bytes_of(state._replace(frozen=None))  # Saving holds a copy for a moment.
                 first_need = first_need or need
                 if need <= room:
                     if self.target:
@@ -174,7 +181,7 @@ class DryRun:
         """Times validation, for one image."""
         split, codec = self.data
         validate = Validator(self.model, split, codec, self.settings)
-        variables = devices.replicate(self.variables)
+        variables = devices.replicate(self.variables | self.frozen)
 
         def decode(times: int) -> None:
             for _ in range(times):

@@ -1,5 +1,6 @@
 """Captioning with finished runs."""
 
+import copy
 import dataclasses
 import functools
 import itertools
@@ -41,6 +42,7 @@ from cavp_jax.settings import Settings
 from cavp_jax.vision.extraction import extract
 from cavp_jax.vision.extractor import Extractor, make_extractor
 from cavp_jax.vision.feature_spec import FeatureSpec
+from cavp_jax.vision.language_model import frozen_variables
 from cavp_jax.vision.photos import Photo, is_one_photo, name_photos, open_photo
 
 log = logging.getLogger(__name__)
@@ -68,7 +70,7 @@ class Description:
 
     path: str | None  # None if the photograph was not given as a path.
     sentence: str  # As a person would write it.
-    caption: str  # The lower-case words that are scored.
+    caption: str  # What is scored: lower-case words, or from subwords the same as `sentence`.
     log_probability: float
     fit: float | None = None  # How well SigLIP finds that it fits, if the captioner asks SigLIP.
     doubtful: bool = False  # The fit is below `decode.least_fit`, so the caption is likely wrong.
@@ -82,8 +84,12 @@ class Captioner:
         runs: Sequence[Run],
         weights: str | None = None,
         seed: int | None = None,
+        prompt: str | None = None,
         **decode: Any,
     ) -> None:
+        if prompt is not None:
+            runs = [_with_prompt(run, prompt) for run in runs]
+        self._has_suggested = False
         self.runs = runs
         self.run = runs[0]
         self._seeds = random.Random(seed)
@@ -103,20 +109,26 @@ class Captioner:
 
     @classmethod
     def load(
-        cls, *runs: PathLike, weights: str | None = None, seed: int | None = None, **decode: Any
+        cls,
+        *runs: PathLike,
+        weights: str | None = None,
+        seed: int | None = None,
+        prompt: str | None = None,
+        **decode: Any,
     ) -> "Captioner":
         """Opens trained models. With no run, it opens the starter.
 
         Args:
-            runs: A folder or a Hugging Face repository's id; or several with the same vocabulary,
-                for an ensemble.
+            runs: A folder, `smolvlm` or a Hugging Face repository's id; or several with the same
+                vocabulary, for an ensemble.
             weights: `xe` or `scst` for that phase's best, `last`, or `start` for those that a
                 fine-tuned run began with. By default, those that validated best.
             seed: With `sample=True` each call draws anew, unless it is given a seed of its own.
                 This seed makes that sequence of draws repeatable.
+            prompt: What SmolVLM is asked, in place of `config.model.prompt`.
             decode: Fields of `config.decode`, such as `beam=3`.
         """
-        return cls([open_run(run) for run in runs or [STARTER]], weights, seed, **decode)
+        return cls([open_run(run) for run in runs or [STARTER]], weights, seed, prompt, **decode)
 
     def caption(self, photo: Photo, *, seed: int | None = None) -> str:
         """Captions a photograph: a path, a file's bytes, a file object, a PIL image or an array."""
@@ -139,7 +151,11 @@ class Captioner:
             log.warning(f"{name}: its caption is doubtful, with a fit of only {fit:.3f}.")
 
     def _is_doubtful(self, fit: float | None) -> bool:
-        return fit is not None and fit < self.settings.decode.least_fit
+        is_doubtful = fit is not None and fit < self.settings.decode.least_fit
+        if is_doubtful and self.run.name == STARTER and not self._has_suggested:
+            self._has_suggested = True
+            log.info("The starter knows only pictures like COCO's. Try `cavp-jax caption smolvlm`.")
+        return is_doubtful
 
     def describe(
         self, photos: Photo | Iterable[Photo], *, seed: int | None = None
@@ -291,7 +307,7 @@ class Captioner:
         return self._seeds.getrandbits(32) if seed is None else int(seed) % 2**32
 
     def _sentence(self, tokens: list) -> str:
-        return self.run.style.write(self.run.vocabulary.spell(tokens))
+        return self.run.vocabulary.sentence(tokens, self.run.style.write)
 
     def _decode(
         self, images: Iterable[Features], n_best: int, seed: int | None, done: int = 0
@@ -339,9 +355,13 @@ class Captioner:
         static = function, self.model, self.decoder(n_best), self.precision, fast_path
         return jax.device_get(_compiled(*static, self._on_device, regions, extra))
 
+    def all_variables(self) -> PyTree:
+        """Returns the runs' own weights, with the frozen ones of a pretrained model."""
+        return self.variables | frozen_variables([run.model for run in self.runs], self.precision)
+
     @functools.cached_property
     def _on_device(self) -> PyTree:
-        return jax.device_put(self.variables)
+        return jax.device_put(self.all_variables())
 
     def regions(self, images: Sequence[Features], size: int) -> Regions:
         """Pads images to a batch of `size`, in one of a few shapes so that little is compiled."""
@@ -362,6 +382,16 @@ class Captioner:
                     f"{image.where} has NaN, or values too large for this run. Check its source."
                 )
         return Regions(*batch)  # type: ignore[arg-type]
+
+
+def _with_prompt(run: Run, prompt: str) -> Run:
+    if not run.manifest["pretrained"]:
+        raise UserError(f"{run.name} takes no prompt. smolvlm does, and its fine-tunes.")
+    prompted = copy.copy(run)
+    vars(prompted).pop("model", None)  # It is built anew.
+    prompted.config = stored_config(run.config, {"model.prompt": prompt})
+    prompted.settings = Settings.of(prompted.config)
+    return prompted
 
 
 def _is_path(photo: object) -> bool:

@@ -20,7 +20,7 @@ def make_decoder(
         suppress = isinstance(strategy, Beam)
     endings = tuple(vocabulary.index[word] for word in BAD_ENDINGS if word in vocabulary.index)
     constraints = Constraints(
-        banned=(vocabulary.unknown,) if suppress else (),
+        banned=(vocabulary.unknown,) if suppress and vocabulary.unknown else (),
         bad_endings=endings if decode.block_bad_endings else (),
         block_trigrams=decode.block_trigrams,
         others=tuple(_constraint(name, decode, vocabulary) for name in decode.constraints),

@@ -17,6 +17,7 @@ from cavp_jax.models import fast
 from cavp_jax.models.seeds import Seed
 
 DEVICE_AXIS = "devices"
+FROZEN = "frozen"  # The collection of a pretrained model's published weights. No run stores it.
 
 Memory = Any  # A pytree of what is computed once per image.
 State = Any  # A pytree whose every leaf starts with the axes (images, rows).
@@ -104,6 +105,8 @@ class Model(nn.Module):
 
     # The submodules whose learning rate `config.optimizer.projection_rate` multiplies.
     projection_names: ClassVar[tuple[str, ...]] = ("image",)
+    # The published model whose features, subwords and frozen weights it takes, if any.
+    pretrained: ClassVar[str] = ""
 
     @property
     def reads_boxes(self) -> bool:

@@ -17,7 +17,9 @@ from cavp_jax.metrics.official import decoding_note, score_cells
 from cavp_jax.models.build import count_parameters, variable_shapes
 from cavp_jax.runs import locate, seen
 from cavp_jax.runs.run import WEIGHTS, Run, is_run
+from cavp_jax.runs.untrained import Untrained
 from cavp_jax.settings import DEFAULTS
+from cavp_jax.vision.feature_spec import FeatureSpec
 
 _CARD = """\
 ---
@@ -77,7 +79,8 @@ def export(run: Run, out: files.PathLike, which: str | None = None, dtype: str =
         arrays[name] = np.array(array, dtype if name.startswith("params/") else None, order="C")
     runtime = DEFAULTS["runtime"] | {"precision": run.settings.runtime.precision}
     config = stored_config(run.config, {"data.dir": "", "init_from": "", "runtime": runtime})
-    entries = {name: run.manifest[name] for name in ("features", "plugins", "precisions", "start")}
+    kept = "features", "plugins", "precisions", "start", "pretrained"
+    entries = {name: run.manifest[name] for name in kept}
     entries |= {
         "data": run.manifest["data"] and run.manifest["data"] | {"dir": "data"},
         "derived_from": lineage(run) if _licence(run) else run.manifest["derived_from"],
@@ -105,6 +108,8 @@ def export(run: Run, out: files.PathLike, which: str | None = None, dtype: str =
 
 def lineage(run: Run) -> list[dict[str, Any]]:
     """Returns the name and the licence of a run, and of each model that it derives from."""
+    if isinstance(run, Untrained):
+        return run.manifest["derived_from"]
     name = files.absolute(run.folder).name if is_run(run.name) else run.name
     return [{"name": name, "licence": _licence(run)}, *run.manifest["derived_from"]]
 
@@ -124,7 +129,7 @@ def _sources(entries: dict[str, Any]) -> str:
         terms = "which states no licence"
         if source["licence"]:
             terms = f"whose licence is {source['licence'].upper().replace('-', ' ')}"
-        lines.append(f"The weights derive from the cavp-jax model `{name}`, {terms}.\n\n")
+        lines.append(f"The weights derive from the model `{name}`, {terms}.\n\n")
     return "".join(lines)
 
 
@@ -154,6 +159,9 @@ def _facts(run: Run) -> str:
     parameters = count_parameters(variable_shapes(run.model, run.features["width"]))
     model = f"`{run.settings.model.name}`" + (" with CAAG" if run.settings.caag.enabled else "")
     vocabulary = f"{len(run.vocabulary) - 2:,} {run.vocabulary.units}"
+    if name := run.manifest["pretrained"]:
+        base = FeatureSpec.of(name)
+        vocabulary = f"on the frozen weights of `{base.backbone}` at revision {base.revision}"
     facts = [f"Model: {model}, {parameters:,} parameters, {vocabulary}"]
     source = run.features.get("source") or {}
     if are_objects(run.features):

@@ -12,8 +12,10 @@ from ml_collections import ConfigDict
 
 from cavp_jax import config, files, plugins
 from cavp_jax.errors import UserError
+from cavp_jax.models.build import PRETRAINED
 from cavp_jax.runs import trust
 from cavp_jax.runs.run import MANIFEST, WEIGHTS, Run, is_run
+from cavp_jax.runs.untrained import Untrained
 from cavp_jax.settings import DEFAULTS
 from cavp_jax.vision.plugin import is_plugin
 
@@ -21,6 +23,7 @@ log = logging.getLogger(__name__)
 
 STARTER = "starter"
 _STARTER_FOLDER = pathlib.Path(__file__).parents[1] / "starter"
+_BUNDLED = (STARTER, *PRETRAINED)
 _REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(.+))?", re.ASCII)
 _EXPORTED = [MANIFEST, WEIGHTS, "vocabulary.json", "style.json", "training_images.npz", "README.md"]
 
@@ -29,7 +32,7 @@ def open_run(name: files.PathLike) -> Run:
     """Opens a run for captioning, unless it needs plug-ins that the user does not trust.
 
     Args:
-        name: A folder, `starter`, or a repository on the Hub: `owner/name[@revision]`.
+        name: A folder, `starter`, `smolvlm`, or a repository on the Hub: `owner/name[@revision]`.
     """
     run = find_run(name)
     trust.check(run.name, classes=captioning_plugins(run))
@@ -39,10 +42,12 @@ def open_run(name: files.PathLike) -> Run:
 def find_run(name: files.PathLike) -> Run:
     """Opens a run by any name that `open_run` takes, without looking at its plug-ins."""
     text = os.fspath(name)
-    if name == STARTER and is_run(name):
-        log.warning("starter is the model that comes with cavp-jax. For the folder, say ./starter.")
+    if name in _BUNDLED and is_run(name):
+        log.warning(f"{name} is the model that comes with cavp-jax. For the folder, say ./{name}.")
     elif is_run(name):
         return Run(name)
+    if text in PRETRAINED:
+        return Untrained(text)
     if text == STARTER:
         run = Run(_STARTER_FOLDER)
     elif repository := _as_repository(name):
@@ -70,7 +75,7 @@ def load_config(name: files.PathLike, overrides: Mapping[str, Any] | None = None
             or a repository on the Hub, gives a config that trains a new run from its weights.
         overrides: Values by dotted field name, such as `{"xe.epochs": 3}`.
     """
-    if name == STARTER or not (is_run(name) or _as_repository(name)):
+    if name in _BUNDLED or not (is_run(name) or _as_repository(name)):
         return config.load_config(name, overrides)
     new = {
         "label": "",

@@ -28,8 +28,10 @@ from cavp_jax.models.protocol import Model
 from cavp_jax.runs import migrations, scores, trust
 from cavp_jax.runs.checkpoints import Checkpoints, checksum
 from cavp_jax.runs.migrations import FORMAT
+from cavp_jax.runtime import devices
 from cavp_jax.settings import DEFAULTS, Data, Decode, Settings
 from cavp_jax.vision.feature_spec import source_difference
+from cavp_jax.vision.language_model import frozen_variables, subwords
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +39,12 @@ MANIFEST = "run.json"
 WEIGHTS = "model.safetensors"  # An export has this in place of checkpoints.
 
 # The entries of the manifest that a run need not have.
-_OPTIONAL: dict[str, Any] = {
+OPTIONAL_ENTRIES: dict[str, Any] = {
     "exported": False,
     "weights": None,  # In an export, the name of its one set of weights.
     "default_weights": "best",  # Or "final", for the last phase's.
     "plugins": {},  # The digest of each one's source.
+    "pretrained": "",  # The published model whose subwords and frozen weights it takes.
     "precisions": [],  # Those that training has used.
     "start": None,  # With `init_from`, what the run knows of the weights that it started from.
     "derived_from": [],  # The name and licence of each earlier model, the nearest first.
@@ -63,7 +66,7 @@ class Run:
         remedy = "Give a folder that `cavp-jax train` or `cavp-jax import` wrote."
         stored = files.read_manifest(folder, MANIFEST, FORMAT, remedy)
         with as_user_error(self.folder / MANIFEST, _RESTORE):
-            self.manifest = _OPTIONAL | migrations.upgrade_manifest(stored)
+            self.manifest = OPTIONAL_ENTRIES | migrations.upgrade_manifest(stored)
             self.features: dict[str, Any] = self.manifest["features"]
             self.config = config or _local_config(self.manifest["config"])
         self.settings = Settings.of(self.config)
@@ -93,12 +96,15 @@ class Run:
         }
         if style:
             files.write_json(epath.Path(folder) / "style.json", dataclasses.asdict(style))
-        files.write_json(epath.Path(folder) / "vocabulary.json", vocabulary.words)
+        if not entries.get("pretrained"):  # Subwords come from the Hub, with the frozen weights.
+            files.write_json(epath.Path(folder) / "vocabulary.json", vocabulary.words)
         files.write_json(epath.Path(folder) / MANIFEST, manifest | entries, indent=1)
         return cls(folder)
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
+        if name := self.manifest["pretrained"]:
+            return subwords(name)
         with as_user_error(path := self.folder / "vocabulary.json", _RESTORE):
             return Vocabulary(tuple(files.read_json(path)), self.manifest["units"])
 
@@ -216,6 +222,10 @@ class Run:
             )
         params = saved.arrays.get("average") or saved.arrays["params"]
         return {"params": params, "statistics": saved.arrays["statistics"]}
+
+    def frozen_variables(self) -> dict[str, PyTree]:
+        """Reads what a pretrained model needs beside `variables`. For any other it is empty."""
+        return frozen_variables([self.model], devices.precision(self.settings.runtime.precision))
 
     def weights_id(self, which: str | None = None) -> str:
         """Returns a short text that changes whenever the weights called `which` do."""

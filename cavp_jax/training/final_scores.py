@@ -62,7 +62,7 @@ def _up_to_date_record(
         ranker = Ranker.of(run, run.settings.decode)
         decoder = make_decoder(run.settings.decode, run.vocabulary, run.limits)
         program = SplitDecoder.of(run.decoding_model(phase), decoder, run.settings)
-        decoded = program(devices.replicate(variables), split, ranker)
+        decoded = program(devices.replicate(variables | run.frozen_variables()), split, ranker)
         return hosts.on_leader(lambda: _score(run, phase, split, images, decoded, meteor))
     return record
 

@@ -35,16 +35,18 @@ class TrainState(NamedTuple):
     statistics: PyTree
     optimizer: optax.OptState
     average: PyTree | None  # A moving average of `params`, if the config asks for one.
+    frozen: PyTree = None  # `frozen_variables`, which only pass through a step, and are not saved.
 
     @property
     def variables(self) -> PyTree:
         """The weights to validate and keep."""
         params = self.params if self.average is None else self.average
-        return {"params": params, "statistics": self.statistics}
+        return {"params": params, "statistics": self.statistics} | (self.frozen or {})
 
     def to_arrays(self) -> dict[str, PyTree]:
         """Returns the state as dictionaries, which a checkpoint holds without Optax's classes."""
-        return self._asdict() | {"optimizer": serialization.to_state_dict(self.optimizer)}
+        arrays = {name: value for name, value in self._asdict().items() if name != "frozen"}
+        return arrays | {"optimizer": serialization.to_state_dict(self.optimizer)}
 
 
 def schedule(phase: Phase, name: str, steps_per_epoch: int) -> optax.Schedule:
@@ -110,4 +112,4 @@ class Optimizer:
             # Unlike Optax's `ema`, it forgets faster at first, or it would stay at the start.
             new_weight = jnp.maximum(1 - settings.average, 9 / (9 + step))
             average = optax.incremental_update(params, average, new_weight)
-        return TrainState(step, params, state.statistics, inner, average)
+        return state._replace(step=step, params=params, optimizer=inner, average=average)

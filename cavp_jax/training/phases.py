@@ -40,7 +40,7 @@ def make_phases(
 
 
 def _trimmed(setup: Setup, xe: CrossEntropyPhase) -> tuple[Setup, CrossEntropyPhase]:
-    corpus = setup.split.corpus
+    corpus = setup.codec.corpus(setup.split)
     if not xe.auxiliary_weight:  # CAAG's draft may be as long as the limit.
         setup = setup._replace(codec=setup.codec.trimmed(corpus))
     most = int(np.diff(corpus.image_starts).max())

@@ -61,7 +61,13 @@ def check_run(
         if not keep_start:
             resume.check_same_start(begun, settings.init_from)
     if settings.init_from and not begun:
-        locate.open_run(settings.init_from).check_features(facts.width, facts.boxes, facts.where)
+        source = locate.open_run(settings.init_from)
+        if source.manifest["pretrained"] != primary.pretrained:
+            raise UserError(
+                f"config.model.name={settings.model.name} cannot start from {source.name}, which "
+                f"is {source.settings.model.name}. Change either that or config.init_from."
+            )
+        source.check_features(facts.width, facts.boxes, facts.where)
     return Checked(facts, _cautions(settings.evaluation, facts), begun and resume.version_of(begun))
 
 

@@ -28,6 +28,7 @@ from cavp_jax.runs.run import Run, is_run
 from cavp_jax.runtime import devices, hosts
 from cavp_jax.settings import Data, Evaluation, Settings
 from cavp_jax.vision.feature_spec import FeatureSpec, has_text_tower
+from cavp_jax.vision.language_model import subwords
 
 log = logging.getLogger(__name__)
 
@@ -242,14 +243,20 @@ def _write_run(config: ConfigDict, folder: epath.Path, dataset: Dataset, old: Ru
         },
         "plugins": plugin_digests(settings),
         "precisions": [],
+        "pretrained": (pretrained := model_class(settings.model.name).pretrained),
     }
     if old:
         vocabulary, style = old.vocabulary, None
         entries |= {name: old.manifest[name] for name in _KEPT}
     else:
         source = locate.open_run(settings.init_from) if settings.init_from else None
-        vocabulary_source = source if source and _vocabulary_covers(source, dataset) else None
-        vocabulary, style = _language(settings, dataset, vocabulary_source)
+        if source:
+            source.dataset(dataset.folder)  # This refuses features of another kind.
+        if pretrained:
+            vocabulary_source, vocabulary, style = source, subwords(pretrained), None
+        else:
+            vocabulary_source = source if source and _vocabulary_covers(source, dataset) else None
+            vocabulary, style = _language(settings, dataset, vocabulary_source)
         seen.write(folder, seen.of_data(dataset, settings.data.train_splits, source))
         if source:
             entries["derived_from"] = lineage(source)
@@ -268,7 +275,6 @@ def _write_run(config: ConfigDict, folder: epath.Path, dataset: Dataset, old: Ru
 
 def _vocabulary_covers(source: Run, dataset: Dataset) -> bool:
     """Returns whether a run knows enough of the training captions' running words."""
-    source.dataset(dataset.folder)  # This refuses features of another kind.
     counts = {word: count for word, count, _ in dataset.lexicon}
     known = sum(counts.get(word, 0) for word in source.vocabulary.words)
     if known >= _SAME_LANGUAGE * sum(counts.values()):

@@ -44,6 +44,7 @@ class Saver:
         """
         self.wait()
         if hosts.is_leader():
+            state = state._replace(frozen=None)
             # The next step overwrites `state`. A copy on the devices is quicker than fetching it.
             snapshot = jax.block_until_ready(jax.device_put(state, may_alias=False))
             notes = dataclasses.asdict(progress)

@@ -99,7 +99,7 @@ class SelfCritical(PhaseRunner):
         seed = self._seed(state, batch)
 
         def draw(params: PyTree) -> tuple[Forward, tuple[Captions, PyTree]]:
-            model = self._bind(params, state.statistics)
+            model = self._bind(state._replace(params=params))
             memory, statistics = model.encode_and_update(regions_of(batch), seed)
             samples, forward = self._forward(model, memory, batch, seed, drafts, samples=None)
             return forward, (samples, statistics)

@@ -149,8 +149,8 @@ class PhaseRunner:
         """Whether the loop that draws words is differentiated, so that they are not read again."""
         return self.runtime.fast_path and self.model.samples_in_one_pass
 
-    def _bind(self, params: PyTree, statistics: PyTree) -> Bound:
-        variables = {"params": params, "statistics": statistics}
+    def _bind(self, state: TrainState) -> Bound:
+        variables = state._replace(average=None).variables
         return bind(self.model, variables, self.runtime.precision, self.runtime.fast_path)
 
     def _seed(self, state: TrainState, batch: Batch) -> Seed:
@@ -165,7 +165,7 @@ class PhaseRunner:
         self, run: Callable[[Bound, Batch], PyTree], state: TrainState, batch: Batch
     ) -> PyTree:
         """Runs on the same parts of the batch as the update, so that BatchNorm sees the same."""
-        model = self._bind(state.params, state.statistics)
+        model = self._bind(state)
         results = lax.map(functools.partial(run, model), self._parts(batch))
         return jax.tree.map(lambda x: lax.collapse(x, 0, 2), results)
 
@@ -218,7 +218,7 @@ class PhaseRunner:
         """Differentiates the loss part by part. Returns the gradients, statistics and metrics."""
 
         def differentiated(params: PyTree, statistics: PyTree, part: Batch, extra: PyTree) -> tuple:
-            model = self._bind(params, statistics)
+            model = self._bind(state._replace(params=params, statistics=statistics))
             memory, statistics = model.encode_and_update(regions_of(part), self._seed(state, part))
             value, metrics = loss(model, memory, part, extra)
             return value, (statistics, metrics)

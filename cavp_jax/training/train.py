@@ -23,6 +23,7 @@ from cavp_jax.config import make_config
 from cavp_jax.data.batches import prefetch
 from cavp_jax.data.codec import VocabularyMap, cut_share
 from cavp_jax.data.dataset import Dataset, Split
+from cavp_jax.data.subwords import vocabulary_map
 from cavp_jax.errors import UserError
 from cavp_jax.models.build import count_parameters, variable_shapes
 from cavp_jax.report.run_page import overview
@@ -101,15 +102,16 @@ def train(run: Run, dataset: Dataset, on_log: OnLog | None, alone: bool = False)
         return
     settings = run.settings
     split = dataset.split(*settings.data.train_splits, max_regions=settings.data.max_regions)
-    codec = VocabularyMap(dataset, run.vocabulary, run.limits)
+    codec = vocabulary_map(dataset, run.vocabulary, run.limits)
     phases = make_phases(run.model, split, codec, settings, trim=True)
     validate = validation.Validation(run, dataset, codec)
-    _describe(run, split)
+    _describe(run, split, codec)
 
     if settings.init_from and not hosts.from_leader(lambda: run.has_weights):
         variables = hosts.from_leader(lambda: transfer.starting_variables(run, dataset))
-        score = validate("start", devices.replicate(variables)).get("val_cider")
-        hosts.on_leader(lambda: run.best["start"].save(0, variables, {"val_cider": score}))
+        scores = validate("start", devices.replicate(variables | run.frozen_variables()))
+        notes = {"val_cider": scores.get("val_cider")}
+        hosts.on_leader(lambda: run.best["start"].save(0, variables, notes))
 
     if settings.xe.shared and "xe" in phases and not hosts.from_leader(run.last.numbers):
         _share_phase(run, dataset, on_log, alone)
@@ -139,7 +141,7 @@ def train_phase(
     """
     steps_per_epoch = phase.batches.steps_per_epoch
     steps = range(progress.step, phase.settings.epochs * steps_per_epoch)
-    state = devices.replicate(state)
+    state = devices.replicate(state._replace(frozen=run.frozen_variables()))
     with (
         stop_requests(progress) as stop_requested,
         contextlib.closing(Saver(run)) as saver,
@@ -235,9 +237,9 @@ def _check_best(run: Run, phase: str) -> None:
         )
 
 
-def _describe(run: Run, split: Split) -> None:
+def _describe(run: Run, split: Split, codec: VocabularyMap) -> None:
     parameters = count_parameters(variable_shapes(run.model, run.features["width"]))
-    cut, _ = cut_share(split.corpus, run.limits)
+    cut, _ = cut_share(codec.corpus(split), run.limits)
     images = min(run.settings.data.train_images or len(split), len(split))
     log.info(
         f"{run.folder}: {parameters:,} parameters, {len(run.vocabulary)} classes, {images} "

@@ -8,8 +8,8 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import PyTree
 
-from cavp_jax.data.codec import VocabularyMap
 from cavp_jax.data.dataset import Dataset
+from cavp_jax.data.subwords import vocabulary_map
 from cavp_jax.errors import UserError
 from cavp_jax.models.build import build_model, initialize, variable_shapes
 from cavp_jax.models.inputs import CENTER, SPREAD, WHOLE_IMAGE
@@ -38,8 +38,8 @@ def fresh_variables(run: Run, dataset: Dataset, unigram_bias: bool = False) -> P
         if not paths:
             log.warning("config.data.standardize does nothing: the model has no Standardize layer.")
     if unigram_bias or run.settings.xe.unigram_bias:
-        corpus = dataset.split("train").corpus
-        counts = VocabularyMap(dataset, run.vocabulary, run.limits).class_counts(corpus) + 1
+        codec = vocabulary_map(dataset, run.vocabulary, run.limits)
+        counts = codec.class_counts(codec.corpus(dataset.split("train"))) + 1
         bias = np.log(counts / counts.sum(), dtype=np.float32)
         # An output bias is any vector of weights with an entry for each class.
         axes = _vocabulary_axes(run, variables)
@@ -93,7 +93,7 @@ def take_over(run: Run, fresh: PyTree, source: Run, which: str | None = None) ->
         if axes[path] == [True]:
             new[path][:] = value[:-1].min()  # The last is UNK, which an import may have added.
         new[path][index] = value
-    if which is None:  # A shared phase is announced where it is found.
+    if which is None and old:  # A shared phase is announced where it is found.
         log.info("Took %d of %d arrays from %s", len(old), len(new), source.name)
     return _nested(new)
 

@@ -31,12 +31,19 @@ Extracted = tuple[Float[np.ndarray, "regions width"], Float[np.ndarray, "regions
 _WEIGHTS = "model.safetensors"
 _IMAGENET = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 _HALVES = np.full((2, 3), 0.5, np.float32)
-_LOADERS = {"dinov2": vit.load_dinov2, "siglip": vit.load_siglip, "detr": detr.load_detr}
+_LOADERS = {
+    "dinov2": vit.load_dinov2,
+    "siglip": vit.load_siglip,
+    "smolvlm": vit.load_smolvlm,
+    "detr": detr.load_detr,
+}
+_OF_TEXT = ("text_model", "model.text_model", "lm_head")  # How the names of such weights start.
+DOWNLOAD_AGAIN = "Delete it and the file that it links to, and it is downloaded again."
 
 
 def photos_for_a_device(spec: FeatureSpec, platform: str) -> int:
-    """Returns one device's share of a full batch. DETR's photographs have up to 35× the pixels."""
-    if spec.resize == "shorter-side":
+    """Returns one device's share of a full batch. DETR and SmolVLM take far more pixels."""
+    if spec.resize in ("shorter-side", "one-tile"):
         return 1 if platform == "cpu" else 8
     return 4 if platform == "cpu" else 64
 
@@ -63,11 +70,10 @@ def hub_file(spec: FeatureSpec, name: str = _WEIGHTS) -> str:
 
 
 def read_weights(spec: FeatureSpec, text: bool = False) -> layers.Weights:
-    """Reads the weights of the image network or, with `text`, those of SigLIP's text tower."""
+    """Reads the weights of the image network or, with `text`, those of the text network."""
     path = hub_file(spec)
-    remedy = "Delete it and the file that it links to, and it is downloaded again."
-    with as_user_error(path, remedy), safetensors.safe_open(path, "np") as file:
-        names = [name for name in file.keys() if name.startswith("text_model") == text]  # noqa: SIM118
+    with as_user_error(path, DOWNLOAD_AGAIN), safetensors.safe_open(path, "np") as file:
+        names = [name for name in file.keys() if name.startswith(_OF_TEXT) == text]  # noqa: SIM118
         return layers.nested({name: file.get_tensor(name) for name in names})
 
 
@@ -80,7 +86,7 @@ def normalized(
     spec: FeatureSpec, canvases: UInt8[Array, "images height width 4"]
 ) -> tuple[layers.Maps, Bool[Array, "images height width"]]:
     """Returns the standardised pixels, and a mask that is false in the padding."""
-    mean, deviation = _HALVES if spec.facts.network == "siglip" else _IMAGENET
+    mean, deviation = _HALVES if spec.facts.network in ("siglip", "smolvlm") else _IMAGENET
     pixels = canvases[..., :3].astype(jnp.float32) / 255
     real = canvases[..., 3:] > 0
     pixels = (pixels - mean[None, None, None]) / deviation[None, None, None]
@@ -96,6 +102,8 @@ def regions_of(
         if not spec.grid:
             found = detr.detr(weights, pixels, real, hide_padding=spec.resize == "shorter-side")
             return detr.likeliest(found, spec.regions)
+        if spec.facts.network == "smolvlm":
+            return vit.smolvlm(weights, pixels, spec.grid)
         network = vit.siglip if spec.facts.network == "siglip" else vit.dinov2
         return vit.pool(network(weights, pixels), spec.grid)
 

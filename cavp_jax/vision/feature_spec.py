@@ -17,7 +17,7 @@ from cavp_jax.vision.plugin import Backbone, is_plugin
 class Pretrained(NamedTuple):
     """What is known of a published backbone before it is downloaded."""
 
-    network: str  # dinov2, siglip or detr.
+    network: str  # dinov2, siglip, smolvlm or detr.
     revision: str  # On the Hugging Face Hub. It is pinned so that a run's features never change.
     megabytes: int  # Of the download.
     resize: str  # The method in resizing.py that its preprocessor_config.json describes.
@@ -58,9 +58,16 @@ BACKBONES = {
         16,
         "SigLIP2L",
     ),
+    "HuggingFaceTB/SmolVLM-256M-Instruct": Pretrained(
+        "smolvlm", "d039ab0d4b9311b617e8ffec1d06c8464364aeb3", 513, "one-tile", 512, 576, 32
+    ),
+    "HuggingFaceTB/SmolVLM-500M-Instruct": Pretrained(
+        "smolvlm", "753c1752602b5e739af7a7fa6947a635051897a3", 1015, "one-tile", 512, 960, 32
+    ),
 }
 UNCROPPED = "dinov2-uncropped"  # DINOv2 on the whole photograph, squeezed to a square.
 _QUERIES = 100
+_SMOLVLM_GRID = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +98,10 @@ class FeatureSpec:
             return dataclasses.replace(cls.of(DINOV2, grid, regions), resize="bicubic")
         backbone = _hub_name(name)
         facts = BACKBONES[backbone]
+        if facts.network == "smolvlm":
+            if grid not in (None, _SMOLVLM_GRID) or regions is not None:
+                raise UserError(f"{backbone} has one grid, of 8. Leave out --grid and --regions.")
+            return cls(backbone, facts.revision, _SMOLVLM_GRID, _SMOLVLM_GRID**2, facts.resize)
         if facts.patches:
             grid = 4 if grid is None else grid
             if regions is not None or not 1 <= grid <= facts.patches:
@@ -226,7 +237,9 @@ def _hub_name(name: str) -> str:
     """Returns the backbone that has this name on the Hub, or whose last part starts with it."""
     wanted = name.lower()
     found = [
-        known for known in BACKBONES if known == wanted or known.split("/")[1].startswith(wanted)
+        known
+        for known in BACKBONES
+        if known.lower() == wanted or known.lower().split("/")[1].startswith(wanted)
     ]
     if len({BACKBONES[known].network for known in found}) != 1:
         raise UserError(

@@ -16,6 +16,7 @@ _SIDE_BEFORE_CROP = 256
 _LONGEST_SIDE = 1333
 _PADDED_SIDES = (800, 1088, 1344)  # They hold square, 4:3 and longer photographs.
 _SMALL_SQUARE = 640
+_SIDE_BEFORE_TILES = 2048
 
 
 class Canvas(NamedTuple):
@@ -28,6 +29,15 @@ class Canvas(NamedTuple):
 def _squeeze(photo: Image.Image, side: int, resample: Resampling) -> Canvas:
     """Resizes the whole photograph to a square, as SigLIP's processor does."""
     return Canvas(np.asarray(photo.resize((side, side), resample).convert("RGBA")))
+
+
+def _one_tile(photo: Image.Image, side: int) -> Canvas:
+    """Resizes twice, to a square in the end, as SmolVLM's processor does if it does not split."""
+    aspect = photo.width / photo.height
+    short = int(_SIDE_BEFORE_TILES / aspect if aspect >= 1 else _SIDE_BEFORE_TILES * aspect)
+    sides = _SIDE_BEFORE_TILES, max(short + short % 2, 1)
+    large = photo.resize(sides if aspect >= 1 else sides[::-1], Resampling.LANCZOS)
+    return _squeeze(large, side, Resampling.LANCZOS)
 
 
 def _centre_crop(photo: Image.Image, side: int) -> Canvas:
@@ -71,6 +81,7 @@ def _pad(photo: Image.Image, width: int, height: int) -> Canvas:
 METHODS: dict[str, Callable[[Image.Image, int], Canvas]] = {
     "bicubic": functools.partial(_squeeze, resample=Resampling.BICUBIC),
     "bilinear": functools.partial(_squeeze, resample=Resampling.BILINEAR),
+    "one-tile": _one_tile,
     "centre-crop": _centre_crop,
     "shorter-side": _shorter_side,
     "longer-side": _longer_side,

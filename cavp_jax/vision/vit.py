@@ -1,4 +1,4 @@
-"""DINOv2 and SigLIP, 1 or 2. For an image each gives one token, then the patches by row."""
+"""DINOv2, SigLIP 1 or 2, and SmolVLM's vision tower, which is a SigLIP with another head."""
 
 import functools
 import math
@@ -86,17 +86,44 @@ def siglip_text(w: Weights, words: Tokens) -> Float[Array, "texts width"]:
     return linear(w["head"], layer_norm(w["final_layer_norm"], x[:, -1:]))[:, 0]
 
 
+def _siglip_patches(w: Weights, pixels: Maps) -> Tokens:
+    x = _patches(w["embeddings"]["patch_embedding"], pixels)
+    x += w["embeddings"]["position_embedding"]["weight"][None]
+    return layer_norm(w["post_layernorm"], layers.repeat(_siglip_layer, w["encoder"], x))
+
+
 def siglip(w: Weights, pixels: Maps) -> Tokens:
     """Returns the attention-pooled vector, in place of a class token, and the patches."""
-    embeddings = w["embeddings"]
     head = w["head"]
-    x = _patches(embeddings["patch_embedding"], pixels)
-    x += embeddings["position_embedding"]["weight"][None]
+    x = _siglip_patches(w, pixels)
     heads = x.shape[-1] // _HEAD_WIDTH
-    x = layer_norm(w["post_layernorm"], layers.repeat(_siglip_layer, w["encoder"], x))
     y = layers.attention(head["attention"], (jnp.repeat(head["probe"], len(x), 0), x, x), heads)
     y += layers.mlp(head["mlp"], layer_norm(head["layernorm"], y), jax.nn.gelu)
     return jnp.concatenate([y, x], axis=1)
+
+
+def load_smolvlm(w: Weights) -> Weights:
+    """Arranges the weights of the vision tower and of its connector to the language model."""
+    tower = w["model"]["vision_model"]
+    connector = w["model"]["connector"]["modality_projection"]["proj"]
+    connector["bias"] = np.zeros(connector["weight"].shape[1])
+    return tower | {"encoder": layers.stacked(tower["encoder"]["layers"]), "connector": connector}
+
+
+def smolvlm(
+    w: Weights, pixels: Maps, grid: int
+) -> tuple[Float[Array, "images regions width"], Float[Array, "images regions 4"]]:
+    """Returns each cell's token for the language model, from all of its patches, with boxes."""
+    x = _siglip_patches(w, pixels)
+    side = math.isqrt(x.shape[1]) // grid
+    cells = x.reshape(len(x), grid, side, grid, side, -1).swapaxes(2, 3)
+    values = linear(w["connector"], cells.reshape(len(x), grid**2, -1))
+    return values, jnp.tile(_cell_boxes(grid), (len(x), 1, 1))
+
+
+def _cell_boxes(grid: int) -> Float[np.ndarray, "cells 4"]:
+    top, left = np.divmod(np.arange(grid**2), grid)
+    return np.stack([left, top, left + 1, top + 1], axis=1, dtype=np.float32) / grid
 
 
 def pool(
@@ -109,7 +136,6 @@ def pool(
     overlap = np.minimum(edges[1:], starts + 1) - np.maximum(edges[:-1], starts)
     weights = np.float32(overlap.clip(0) * grid / side)
     cells = jnp.einsum("rp,bpd->brd", np.kron(weights, weights), tokens[:, 1:])
-    top, left = np.divmod(np.arange(grid**2), grid)
-    boxes = np.vstack([[0, 0, 1, 1], np.stack([left, top, left + 1, top + 1], axis=1) / grid])
+    boxes = np.vstack([[0, 0, 1, 1], _cell_boxes(grid)])
     values = jnp.concatenate([tokens[:, :1], cells], 1)
     return values, jnp.tile(np.float32(boxes), (len(tokens), 1, 1))

@@ -14,9 +14,15 @@ here is its one-line equation under JAX's own differentiation. The two paths dif
 """
 
 from cavp_jax.models.fast.additive import additive_scores, additive_scores_of_regions
-from cavp_jax.models.fast.context import compiling_for, row_mask, to_compute_dtype, using
+from cavp_jax.models.fast.context import (
+    compiling_for,
+    live_rows_or_all,
+    row_mask,
+    to_compute_dtype,
+    using,
+)
 from cavp_jax.models.fast.history import AppendOnlyHistory
-from cavp_jax.models.fast.loop import deferred, save_for_backward, scan
+from cavp_jax.models.fast.loop import deferred, save_for_backward, scan, storing_products
 from cavp_jax.models.fast.products import PADDED, affine, blend_regions, look_up, pad_kernel
 
 __all__ = [
@@ -28,11 +34,13 @@ __all__ = [
     "blend_regions",
     "compiling_for",
     "deferred",
+    "live_rows_or_all",
     "look_up",
     "pad_kernel",
     "row_mask",
     "save_for_backward",
     "scan",
+    "storing_products",
     "to_compute_dtype",
     "using",
 ]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 
@@ -39,6 +40,12 @@ def using(**changes: Any) -> Iterator[None]:
 def row_mask(live: Bool[Array, "*steps images rows"]) -> contextlib.AbstractContextManager:
     """Lets the layers with `per_row=True` skip the rows that are not live."""
     return using(row_mask=live)
+
+
+def live_rows_or_all(shape: tuple[int, ...]) -> Bool[Array, "*steps images rows"]:
+    """Returns the mask of the rows whose results matter, for an input with these leading axes."""
+    live = current().row_mask
+    return jnp.ones(shape, bool) if live is None else live
 
 
 def compiling_for(platform: str) -> contextlib.AbstractContextManager:

@@ -37,6 +37,11 @@ def save_for_backward(x: Array) -> Array:
     return checkpoint_name(x, _SAVED)
 
 
+def storing_products(step: Callable) -> Callable:
+    """Makes a scan's step store its products for the backward pass, and recompute the rest."""
+    return jax.checkpoint(step, prevent_cse=False, policy=_WORTH_SAVING)
+
+
 def deferred(
     constants: PyTree, gradient: Gradient
 ) -> tuple[PyTree, Callable[[Array, Array], Array]]:
@@ -78,7 +83,7 @@ def scan(
         ):
             return step(carry, inputs)
 
-    recomputed = jax.checkpoint(tapped_step, prevent_cse=False, policy=_WORTH_SAVING)
+    recomputed = storing_products(tapped_step)
     return history.scan(recomputed, carry, (inputs, _make_taps(step, carry, inputs)))
 
 

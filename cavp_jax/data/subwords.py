@@ -1,0 +1,130 @@
+"""A pretrained model's subwords as a vocabulary. Rewards and scores still count words."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import tokenizers
+from jaxtyping import Int
+
+from cavp_jax.data.codec import Limits, VocabularyMap
+from cavp_jax.data.corpus import END_ID, FIRST_WORD, FOREIGN_ID, OTHER_ID, Corpus, Texts, offsets
+from cavp_jax.data.dataset import Dataset, Split
+from cavp_jax.data.text import END, Vocabulary, plain, tokenize
+
+_END_OF_ANSWER = "<end_of_utterance>"
+_INSIDE_A_WORD = "‿"
+
+
+@dataclasses.dataclass(frozen=True)
+class Subwords(Vocabulary):
+    """A tokenizer's tokens, which spell any text. Its end token swaps numbers with its first.
+
+    `words` has a name for each: a word's start as it is, and any other piece after ‿.
+    """
+
+    definition: str = dataclasses.field(default="", repr=False)  # The text of tokenizer.json.
+
+    @classmethod
+    def read(cls, definition: str) -> "Subwords":
+        tokenizer = _tokenizer(definition)
+        ids = [[number] for number in range(tokenizer.get_vocab_size())]
+        names = []
+        for number, text in enumerate(tokenizer.decode_batch(ids, skip_special_tokens=False)):
+            name = text[1:] if text[0] == " " else _INSIDE_A_WORD + text
+            names.append(f"<{number}>" if "\ufffd" in text else name)  # Part of a character.
+        names[tokenizer.token_to_id(_END_OF_ANSWER)] = names[0]
+        return cls((END, *names[1:]), definition=definition)
+
+    @functools.cached_property
+    def order(self) -> Int[np.ndarray, " vocab_size"]:
+        """The tokenizer's number of each class, and also the class of each of its numbers."""
+        order = np.arange(len(self), dtype=np.int32)
+        end = _tokenizer(self.definition).token_to_id(_END_OF_ANSWER)
+        order[[0, end]] = end, 0
+        return order
+
+    @property
+    def unknown(self) -> None:
+        return None
+
+    def special(self, *names: str) -> list[int]:
+        """Returns the classes of special tokens."""
+        return self.order[
+            [_tokenizer(self.definition).token_to_id(name) for name in names]
+        ].tolist()
+
+    def split(self, texts: Iterable[str]) -> list[list[int]]:
+        """Returns each text's classes. One that spells a special token stays text."""
+        return [found.ids for found in _tokenizer(self.definition).encode_batch(list(texts))]
+
+    def spell(self, tokens: Sequence) -> str:
+        """Returns the text before the end token, on one line."""
+        classes = [*tokens, 0]
+        numbers = self.order[classes[: classes.index(0)]].tolist()
+        return " ".join(_tokenizer(self.definition).decode(numbers).split())
+
+    def decode(self, tokens: Sequence) -> str:
+        return self.spell(tokens)
+
+    def sentence(self, tokens: Sequence, restore: Callable[[str], str]) -> str:
+        return self.spell(tokens)
+
+
+@functools.cache
+def _tokenizer(definition: str) -> tokenizers.Tokenizer:
+    tokenizer = tokenizers.Tokenizer.from_str(definition)
+    tokenizer.encode_special_tokens = True
+    return tokenizer
+
+
+class SubwordMap(VocabularyMap):
+    """Makes targets of the captions as they were written, and word ids of what the model writes."""
+
+    vocabulary: Subwords
+
+    def __init__(self, dataset: Dataset, vocabulary: Subwords, limits: Limits) -> None:
+        self.vocabulary = vocabulary
+        self.limits = limits
+        self._units = dataset.units
+        self._index = {word: i for i, (word, *_) in enumerate(dataset.lexicon, FIRST_WORD)}
+        self._words = {i: word for word, i in self._index.items()}
+        self._tokens = np.arange(len(vocabulary), dtype=np.int32)
+        self._stop = 0
+        self._corpora: dict[Split, Corpus] = {}
+
+    def corpus(self, split: Split) -> Corpus:
+        if split not in self._corpora:
+            texts = (text for captions in split.references.values() for text in captions)
+            # In the chat template, a space comes before the answer.
+            captions = self.vocabulary.split(" " + " ".join(plain(text).split()) for text in texts)
+            self._corpora[split] = Corpus(
+                ids=np.array([token for tokens in captions for token in tokens], np.uint16),
+                sentence_starts=offsets([len(tokens) for tokens in captions]),
+                caption_starts=np.arange(len(captions) + 1),
+                image_starts=split.corpus.image_starts,
+                roles=np.zeros(0, np.int8),
+            )
+        return self._corpora[split]
+
+    def texts(self, tokens: Int[np.ndarray, "texts steps"], end: bool = True) -> Texts:
+        """Returns the captions' words. Those that the data lacks have ids until the next call."""
+        captions = [tokenize(self.vocabulary.spell(row), self._units) for row in tokens.tolist()]
+        absent = sorted({word for words in captions for word in words} - self._index.keys())
+        spare = dict(zip(absent, range(FIRST_WORD + len(self._index), OTHER_ID), strict=False))
+        self._words |= {i: word for word, i in spare.items()}
+        rows = [
+            [self._index.get(word) or spare.get(word, FOREIGN_ID) for word in words]
+            + [END_ID] * bool(end and last == 0)
+            for words, last in zip(captions, tokens[:, -1], strict=True)
+        ]
+        ids = np.array([word_id for row in rows for word_id in row], np.uint16)
+        return Texts(ids, np.array([len(row) for row in rows]))
+
+
+def vocabulary_map(dataset: Dataset, vocabulary: Vocabulary, limits: Limits) -> VocabularyMap:
+    """Returns the map for either kind of vocabulary."""
+    if isinstance(vocabulary, Subwords):
+        return SubwordMap(dataset, vocabulary, limits)
+    return VocabularyMap(dataset, vocabulary, limits)

@@ -1,0 +1,261 @@
+"""SmolVLM's language model (Marafioti et al., 2025) as a captioner, with low-rank adapters.
+
+It is a Llama-style Transformer that reads the image's regions as tokens, then a prompt, and then
+writes the caption. Only the adapters (Hu et al., 2022) are parameters. The published weights and
+the prompt's tokens come in the collection `frozen`, which vision/language_model.py fills.
+"""
+
+from typing import ClassVar, NamedTuple, Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from cavp_jax.errors import UserError
+from cavp_jax.models import fast
+from cavp_jax.models.layers import uniform
+from cavp_jax.models.protocol import FROZEN, Feed, Model, Position, Regions, Weights, Words
+from cavp_jax.models.seeds import Seed
+
+SUBWORDS = 49_280
+OPENING = 5  # The chat template has so many tokens before the image.
+_HEAD_WIDTH = 64
+_GROUP = 3  # So many heads share their keys and values.
+_ROTARY_BASE = 100_000.0
+_LONGEST_PROMPT = 2_000  # Characters.
+
+Vectors = Float[Array, "images rows steps hidden"]
+Live = Bool[Array, "images rows steps"]  # Whose results matter.
+Pairs = Float[Array, "images rows slots 2 heads 64"]  # One layer's keys and values.
+Cache = Float[Array, "images rows layers slots 2 heads 64"]
+
+
+class Memory(NamedTuple):
+    """The image and the prompt, read once for all of the image's rows."""
+
+    pairs: Float[Array, "layers images prefix 2 heads 64"]
+    visible: Bool[Array, "images prefix"]
+    regions: Bool[Array, "images regions"]
+
+
+class SmolVLM(Model):
+    """The 256M model.
+
+    Attributes:
+        rank: Of the adapters on the query, key, value and output projections; 0 for none.
+        prompt: What the model is asked about each image.
+    """
+
+    rank: int = 8
+    prompt: str = "Write a short caption for this photo."
+
+    pretrained: ClassVar[str] = "smolvlm"
+    width: ClassVar[int] = 576
+    inner_width: ClassVar[int] = 1536
+    depth: ClassVar[int] = 30
+
+    @nn.nowrap
+    def validated(self) -> Self:
+        if self.rank < 0 or len(self.prompt) > _LONGEST_PROMPT:
+            raise ValueError(
+                f"rank must be 0 or more, and prompt {_LONGEST_PROMPT} letters at most"
+            )
+        return self
+
+    @property
+    def output_width(self) -> int:
+        return self.width
+
+    @property
+    def projections(self) -> dict[str, tuple[int, int]]:
+        """The shapes of the kernels that have adapters."""
+        square, narrow = (self.width, self.width), (self.width, self.width // _GROUP)
+        return {"q": square, "k": narrow, "v": narrow, "o": square}
+
+    @nn.nowrap
+    def frozen_shapes(self) -> PyTree:
+        """Returns the shapes of this model's part of the collection `frozen`."""
+        width, inner = self.width, self.inner_width
+        layer = self.projections | {"gate": (width, inner), "up": (width, inner)}
+        layer |= {"down": (inner, width), "attention_norm": (width,), "mlp_norm": (width,)}
+        return {
+            "embedding": (self.classes, width),
+            "layers": {name: (self.depth, *shape) for name, shape in layer.items()},
+            "norm": (width,),
+            "head": (width, self.classes),
+        }
+
+    def setup(self) -> None:
+        def adapter(name: str, inputs: int, outputs: int) -> tuple[Array, Array]:
+            down = self.param(f"{name}_down", uniform(inputs), (self.depth, inputs, self.rank))
+            up = self.param(f"{name}_up", nn.initializers.zeros, (self.depth, self.rank, outputs))
+            return down, up
+
+        adapted = self.projections if self.rank else {}
+        self.adapters = {name: adapter(name, *shape) for name, shape in adapted.items()}
+
+    def _frozen(self) -> tuple[PyTree, Int[Array, " tokens"]]:
+        """Returns the published weights, which an ensemble shares, and the prompt's tokens."""
+        if self.is_initializing():  # Only shapes matter then.
+            shapes = self.frozen_shapes()
+            zeros = jax.tree.map(jnp.zeros, shapes, is_leaf=lambda x: isinstance(x, tuple))
+            return zeros, jnp.zeros(OPENING + 1, jnp.int32)
+        assert self.scope
+        frozen = self.scope.root.get_variable(FROZEN, self.pretrained)
+        return frozen["weights"], frozen["prompts"][self.prompt]
+
+    def word_vectors(self, words: Words) -> Float[Array, "*rows hidden"]:
+        return self._frozen()[0]["embedding"][words].astype(jnp.float32)
+
+    def encode(self, regions: Regions, seed: Seed | None) -> Memory:
+        images, count, width = regions.features.shape
+        if width != self.width:
+            raise UserError(
+                f"The features are {width} wide, and {self.pretrained} reads its own, which are "
+                f"{self.width} wide. Prepare the data with --like {self.pretrained}."
+            )
+        # The prompt's last token is left for the caption's first step to read.
+        text = jnp.tile(self.word_vectors(self._frozen()[1][:-1]), (images, 1, 1))
+        features = jnp.where(regions.mask[..., None], regions.features.astype(jnp.float32), 0)
+        x = jnp.concatenate([text[:, :OPENING], features, text[:, OPENING:]], axis=1)
+        visible = jnp.ones(x.shape[:2], bool).at[:, OPENING : OPENING + count].set(regions.mask)
+        live = visible & regions.mask.any(-1, keepdims=True)
+        _, pairs, _ = self._read(x[:, None], live[:, None])
+        return Memory(pairs[:, :, 0], visible, regions.mask)
+
+    def initial_state(self, memory: Memory, shape: tuple[int, ...], steps: int) -> Cache:
+        return jnp.zeros((*shape, self.depth, steps, *memory.pairs.shape[3:]), memory.pairs.dtype)
+
+    def step(
+        self, memory: Memory, state: Cache, words: Words, position: Position, seed: Seed | None
+    ) -> tuple[Cache, Array, Weights]:
+        live = fast.live_rows_or_all(words.shape)[None]
+        state, x, weights = self._write(memory, state, Feed(words[None], live, None), position)
+        return state, x[0], {"single": weights[0]}
+
+    def unroll(self, memory: Memory, state: Cache, feed: Feed) -> tuple[Cache, Array, Weights]:
+        state, x, weights = self._write(memory, state, feed, None)
+        return state, x, {"single": weights}
+
+    def logits(self, output: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab_size"]:
+        live = fast.live_rows_or_all(output.shape[:-1])
+        return fast.affine(output, self._frozen()[0]["head"], [], self.classes, live=live)
+
+    def _write(
+        self, memory: Memory, cache: Cache, feed: Feed, position: Position | None
+    ) -> tuple[Cache, Float[Array, "steps images rows hidden"], Array]:
+        """Takes the step at `position` or, with None, all steps from the caption's start."""
+        weights, prompt = self._frozen()
+        words, live = jnp.moveaxis(feed.words, 0, -1), jnp.moveaxis(feed.live, 0, -1)
+        start = jnp.int32(0) if position is None else position
+        words = words.at[..., 0].set(jnp.where(start == 0, prompt[-1], words[..., 0]))
+        earlier = None if position is None else cache
+        x, pairs, attention = self._read(self.word_vectors(words), live, memory, earlier, start)
+        cache = lax.dynamic_update_slice_in_dim(cache, jnp.moveaxis(pairs, 0, 2), start, axis=3)
+
+        # For `explain`: the attention to the regions, over all layers and heads.
+        attention = attention.mean(0)[..., OPENING : OPENING + memory.regions.shape[1]]
+        attention /= jnp.maximum(attention.sum(-1, keepdims=True), 1e-30)
+        x = _rms_norm(x, weights["norm"])
+        return cache, jnp.moveaxis(x, 2, 0), jnp.moveaxis(attention, 2, 0)
+
+    def _read(
+        self,
+        x: Vectors,
+        live: Live,
+        memory: Memory | None = None,
+        cache: Cache | None = None,
+        start: Position | int = 0,
+    ) -> tuple[Vectors, Array, Array]:
+        """Runs the layers over tokens that follow the memory's, and the cache's first `start`.
+
+        Returns:
+            The last layer's vectors and, by layer, the tokens' keys and values and their attention
+            to the memory.
+        """
+        steps = start + jnp.arange(x.shape[2])
+        positions = steps + (memory.visible.shape[1] if memory else 0)
+        slots = jnp.arange(x.shape[2] if cache is None else cache.shape[3])
+        sees = (slots[None] <= steps[:, None])[None, None]
+        if cache is None:
+            sees &= live[:, :, None]
+
+        def layer(x: Vectors, given: tuple) -> tuple[Vectors, tuple[Pairs, Array]]:
+            w, adapters, prefix, index = given
+
+            def project(name: str, y: Array) -> Array:
+                result = fast.affine(y, w[name], [], w[name].shape[1], live=live)
+                if name in adapters:
+                    down, up = adapters[name]
+                    result += y @ down @ up
+                return result
+
+            y = _rms_norm(x, w["attention_norm"])
+            q, k, v = (project(name, y).reshape(*y.shape[:3], -1, _HEAD_WIDTH) for name in "qkv")
+            own = pairs = fast.to_compute_dtype(jnp.stack([_rotated(k, positions), v], axis=3))
+            if cache is not None:
+                own = lax.dynamic_update_slice_in_dim(cache[:, :, index], pairs, start, axis=2)
+            shared = (prefix, memory.visible) if memory else None
+            y, attention = _attend(_rotated(q, positions), own, sees, shared)
+            x += project("o", y)
+            y = _rms_norm(x, w["mlp_norm"])
+            x += project("down", nn.silu(project("gate", y)) * project("up", y))
+            return x, (pairs, attention)
+
+        prefixes = memory.pairs if memory else None
+        by_layer = self._frozen()[0]["layers"], self.adapters, prefixes, jnp.arange(self.depth)
+        x, (pairs, attention) = lax.scan(fast.storing_products(layer), x, by_layer)
+        return x, pairs, attention
+
+
+class SmolVLM500M(SmolVLM):
+    pretrained: ClassVar[str] = "smolvlm-500m"
+    width: ClassVar[int] = 960
+    inner_width: ClassVar[int] = 2560
+    depth: ClassVar[int] = 32
+
+
+def _rms_norm(x: Vectors, scale: Float[Array, " hidden"]) -> Vectors:
+    return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-5) * scale[None, None, None]
+
+
+def _rotated(
+    x: Float[Array, "images rows steps heads 64"], positions: Int[Array, " steps"]
+) -> Float[Array, "images rows steps heads 64"]:
+    """Applies the rotary position embedding (Su et al., 2021), to each head's two halves."""
+    frequencies = _ROTARY_BASE ** -(jnp.arange(0, _HEAD_WIDTH, 2) / _HEAD_WIDTH)
+    angles = jnp.outer(positions.astype(jnp.float32), frequencies)[None, None, :, None]
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def _attend(
+    q: Float[Array, "images rows steps heads 64"],
+    own: Pairs,
+    sees: Bool[Array, "#images #rows steps slots"],
+    shared: tuple[Float[Array, "images prefix 2 heads 64"], Bool[Array, "images prefix"]] | None,
+) -> tuple[Vectors, Float[Array, "images rows steps prefix"]]:
+    """Attends to a row's own tokens and to those that its image's rows share, in one softmax.
+
+    The axes are i images, r rows, t steps, s keys, h key heads, g the group of a head, d its width.
+    """
+
+    def product(axes: str, a: Array, b: Array) -> Array:
+        return jnp.einsum(axes, a.astype(b.dtype), b, preferred_element_type=jnp.float32)
+
+    q = q.reshape(*q.shape[:3], -1, _GROUP, _HEAD_WIDTH) * _HEAD_WIDTH**-0.5
+    scores = product("irthgd,irshd->ihrtgs", q, own[:, :, :, 0])
+    scores = jnp.where(sees[:, None, :, :, None], scores, -1e30)
+    if shared:
+        prefix, visible = shared
+        before = product("irthgd,ishd->ihrtgs", q, prefix[:, :, 0])
+        before = jnp.where(visible[:, None, None, None, None], before, -1e30)
+        scores = jnp.concatenate([before, scores], axis=-1)
+    to_prefix, to_own = jnp.split(nn.softmax(scores), [scores.shape[-1] - own.shape[2]], axis=-1)
+    y = product("ihrtgs,irshd->irthgd", to_own, own[:, :, :, 1])
+    if shared:
+        y += product("ihrtgs,ishd->irthgd", to_prefix, prefix[:, :, 1])
+    return y.reshape(*y.shape[:3], -1), to_prefix.mean((1, 4))
