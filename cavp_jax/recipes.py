@@ -83,7 +83,7 @@ SMOLVLM: Layer = {
     },
     "scst": {"epochs": 0, "batch_size": 4, "learning_rate": 1e-4, "schedule": "cosine"},
     "decode.beam": 1,
-    "evaluation.batch_size": 32,
+    "evaluation.batch_size": 10,
 }
 
 # For generated scenes, which need no data.

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cavp_jax import UserError
+from cavp_jax import Captioner, UserError
 from cavp_jax.data.features import Features
 from cavp_jax.data.migrations import upgrade_features
 from cavp_jax.runs.locate import open_run
@@ -33,9 +33,10 @@ def processor(spec):
     """The publisher's processor with the publisher's settings. It resizes with Pillow."""
     import transformers
 
-    kind = {"dinov2": "Bit", "siglip": "Siglip", "detr": "Detr"}[spec.facts.network]
-    return getattr(transformers, f"{kind}ImageProcessorPil").from_pretrained(
-        spec.backbone, revision=spec.revision
+    kinds = {"dinov2": "Bit", "siglip": "Siglip", "detr": "Detr", "smolvlm": "Idefics3"}
+    options = {"do_image_splitting": False} if spec.facts.network == "smolvlm" else {}
+    return getattr(transformers, f"{kinds[spec.facts.network]}ImageProcessorPil").from_pretrained(
+        spec.backbone, revision=spec.revision, **options
     )
 
 
@@ -51,7 +52,8 @@ def test_the_pixels_are_those_that_pytorch_gets(name, torch):
     random = np.random.RandomState(0)
     for shape in [(333, 500), (641, 480), (224, 224), (37, 29), (200, 901), (800, 1333), (9, 700)]:
         photo = Image.fromarray(random.randint(256, size=(*shape, 3), dtype=np.uint8))
-        expected = prepare(photo, return_tensors="np").pixel_values[0].transpose(1, 2, 0)
+        expected = prepare(photo, return_tensors="np").pixel_values
+        expected = expected.reshape(expected.shape[-3:]).transpose(1, 2, 0)
         canvas = extractor.Extractor(spec).canvas(photo)
         pixels, real = map(np.asarray, extractor.normalized(spec, canvas.pixels[None]))
         height, width, _ = expected.shape
@@ -99,6 +101,15 @@ def test_the_text_tower_matches_pytorch_from_the_raw_text(name, torch):
     np.testing.assert_array_equal([tower.tokens(text) for text in texts], tokens)
     network = transformers.SiglipTextModel.from_pretrained(spec.backbone, revision=spec.revision)
     np.testing.assert_allclose(tower.embed(texts), network(tokens).pooler_output, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["smolvlm", pytest.param("smolvlm-500m", marks=pytest.mark.slow)])
+def test_smolvlm_matches_pytorch_from_the_photograph(name, torch, photo):
+    from benchmarks.smolvlm import Reference, our_logits
+
+    prompt, caption = "Was ist das? 1+1 ", "Sale: 20% off R&D kits."
+    ours = our_logits(Captioner.load(name, prompt=prompt), photo, caption)
+    np.testing.assert_allclose(ours, Reference(name, prompt).logits(photo, caption), atol=1e-3)
 
 
 def test_detr_matches_pytorch(torch, photo):
@@ -164,7 +175,7 @@ def test_a_thin_strip_is_resized(name):
     assert canvas.pixels[0, 0].tolist() == [255, 0, 0, 255]
 
 
-@pytest.mark.parametrize("name", BACKBONES)
+@pytest.mark.parametrize("name", [name for name in BACKBONES if "SmolVLM" not in name])
 def test_a_stored_source_keeps_its_preparation(name, photo):
     new = FeatureSpec.of(name)
     assert FeatureSpec.stored(new.to_dict(), "run") == new

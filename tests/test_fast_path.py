@@ -15,7 +15,7 @@ from cavp_jax.errors import UserError
 from cavp_jax.extend import CAVP, Attention, Linear, Model, UpDown, check_captioner, conformance
 from cavp_jax.models import fast
 from cavp_jax.models.bound import bind
-from cavp_jax.models.build import CAPTIONERS
+from cavp_jax.models.build import CAPTIONERS, PRETRAINED
 from cavp_jax.models.fast import live_rows
 from examples.attention import DotProductCAVP
 
@@ -33,7 +33,7 @@ def both_paths(model, variables, regions, captions, seeds=None):
 @pytest.mark.parametrize(
     "name",
     [
-        *(name for name in CAPTIONERS if name != "hierarchical"),
+        *(name for name in CAPTIONERS if name not in ("hierarchical", *PRETRAINED)),
         *(
             pytest.param(name, marks=pytest.mark.slow)
             for name in ("hierarchical", "last", "separate", "literal")

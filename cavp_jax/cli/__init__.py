@@ -53,7 +53,8 @@ def _run(options: argparse.Namespace) -> None:
     logger.propagate = False
     logger.setLevel(logging.INFO)
     out = getattr(options, "out", None)
-    adds_to_folder = options.command == "download"  # It resumes there, under a lock of its own.
+    # `download` resumes under a lock of its own, and `caption --out txt` only adds files.
+    adds_to_folder = options.command == "download" or (options.command, out) == ("caption", "txt")
     claimed = files.claim(out) if out and not adds_to_folder else contextlib.nullcontext()
     try:
         with logging_redirect_tqdm([logger]), claimed:

@@ -16,12 +16,17 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+TEXT_FILES = "txt"  # As --out, this is no path.
+
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     common.add_runs(parser, starter=True)
     inputs.add_arguments(parser)
     parser.add_argument(
-        "--out", metavar="FILE", help="a .csv, .jsonl or .json file; running it again resumes"
+        "--out",
+        metavar="FILE",
+        help="a .csv, .jsonl or .json file, or the word txt for a .txt file beside each "
+        "photograph; running it again resumes",
     )
     parser.add_argument(
         "--sentences",
@@ -41,7 +46,9 @@ def run(options: argparse.Namespace) -> None:
     if options.n_best < 1:
         raise UserError("--n-best must be 1 or more.")
     inputs.require_one(options)
-    if options.out:
+    if options.out == TEXT_FILES:
+        _write_text_files(options)
+    elif options.out:
         file = CaptionFile(options.out)
         _write(file, common.load_captioner(options), options)
     else:
@@ -67,6 +74,31 @@ def _print(captioner: "Captioner", options: argparse.Namespace) -> None:
                 print(image.key, text, *cells, sep="\t")
     if options.json:
         common.print_json(results)
+
+
+def _write_text_files(options: argparse.Namespace) -> None:
+    """Captions the photographs that have no .txt file yet."""
+    from cavp_jax.inference import text_files
+    from cavp_jax.vision.photos import find_photos
+
+    if not options.images or options.json:
+        raise UserError("--out txt writes beside the photographs. Give --images, and no --json.")
+    photos = find_photos(options.images)
+    if done := text_files.already_captioned(photos.values()):
+        log.info(f"{len(done):,} photographs have a .txt file already, which stays as it is.")
+    if len(done) == len(photos):
+        return
+    captioner = common.load_captioner(options)
+    images = inputs.readable(options, captioner, done=done)
+    written = 0
+    for image, found in captioner.descriptions(images, options.n_best, options.seed, len(done)):
+        captioner.warn_if_doubtful(image.where, found[0].fit)
+        as_words = options.sentences is False
+        text_files.write(image.where, (one.caption if as_words else one.sentence for one in found))
+        written += 1
+    if not written:
+        raise UserError("No photograph could be captioned.")
+    log.info(f"Wrote a .txt file beside each of {written:,} photographs")
 
 
 def _write(file: "CaptionFile", captioner: "Captioner", options: argparse.Namespace) -> None:

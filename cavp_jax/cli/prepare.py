@@ -31,12 +31,12 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     inputs.add_arguments(parser)
     inputs.add_caption_flags(parser, "captions")
     parser.add_argument(
-        "--like", metavar="RUN", help="make the features that a run takes, such as the starter"
+        "--like", metavar="RUN", help="make the features that a run takes, such as smolvlm"
     )
     parser.add_argument(
         "--backbone",
         metavar="NAME",
-        help="siglip, siglip2, siglip2-large, dinov2, dinov2-uncropped, detr or a plug-in "
+        help="siglip, siglip2, siglip2-large, dinov2, dinov2-uncropped, detr, smolvlm or a plug-in "
         "(default: the starter's features). With --features: the one that made them",
     )
     parser.add_argument("--grid", type=int, metavar="N", help="N × N cells (4; the starter's 7)")
@@ -160,6 +160,7 @@ def _summarize(options: argparse.Namespace, manifest: dict) -> None:
     """Prints the dataset's sizes, and what training will make of its words."""
     from cavp_jax.data.codec import Limits, cut_share, frequent_words
     from cavp_jax.data.dataset import Dataset
+    from cavp_jax.data.style import frequent_symbols
 
     dataset = Dataset(options.out)
     features = manifest["features"]
@@ -171,6 +172,10 @@ def _summarize(options: argparse.Namespace, manifest: dict) -> None:
     )
     if "train" not in manifest["splits"]:
         print("There is no train split, so this data is for `cavp-jax evaluate` only.")
+        return
+    source = features.get("source") or {}
+    if "SmolVLM" in source.get("backbone", ""):  # Its subwords spell every caption.
+        print("--config=finetune_smolvlm trains on this data.")
         return
     config, data = _likely_config(options)
     frequent = len(list(frequent_words(dataset, data.min_count, data.count_all_splits)))
@@ -184,6 +189,12 @@ def _summarize(options: argparse.Namespace, manifest: dict) -> None:
         f"a limit of {sentences}{longest} {units} shortens "
         f"{captions:.1%} of the training captions, and cuts {words:.1%} of their {units}"
     )
+    texts = [text for captions in dataset.references("train").values() for text in captions]
+    if symbols := frequent_symbols(texts):
+        print(
+            f"A model of words writes {' '.join(symbols)} only beside words that it has seen them "
+            "with. One that is fine-tuned from smolvlm writes any text."
+        )
     if config:
         print(f"Those are the settings of --config={config}, which trains further on this data.")
 

@@ -7,11 +7,15 @@ from collections.abc import Sequence
 
 import regex
 
-from cavp_jax.data.text import FULL_STOP, Vocabulary, token_of, unspaced, written_words
+from cavp_jax.data.text import FULL_STOP, Vocabulary, plain, token_of, unspaced, written_words
 
 _SAMPLE = 50_000  # The style is learnt from at most this many captions.
 _CLOSING = regex.compile(r"(\p{Sentence_Terminal}?)[\s\"'”’»」)]*$")
 _JOINTS = {"-": "-", "/": "/", ",": ", ", "，": "，", "、": "、"}
+_SYMBOL = regex.compile(r"[\p{S}%‰&#@*]")
+# These are kept where they stand, with the spaces around them. Quotes and brackets come in pairs.
+_WITH_SYMBOLS = regex.compile(r"[\p{S}%‰&#@*:;,/\s-]+")
+_EDGE = "|"  # In a key of `joints`, a sentence's start or end.
 
 Votes = collections.defaultdict[str, collections.Counter[str]]
 
@@ -43,6 +47,11 @@ class Style:
             if words:
                 initials.append(words[0][0][0])
                 _vote_for_first_word(spellings, words[0][0])
+                text = words[0].string
+                opening, ending = text[: words[0].start()], text[words[-1].end() :]
+                ending = ending[: _CLOSING.search(ending).start()]  # type: ignore[union-attr]
+                joints[f"{_EDGE} {token_of(words[0][0])}"][_symbols(opening).lstrip() or " "] += 1
+                joints[f"{token_of(words[-1][0])} {_EDGE}"][_symbols(ending).rstrip() or " "] += 1
             for before, word in itertools.pairwise(words):
                 gap = word.string[before.end() : word.start()]
                 pair = f"{token_of(before[0])} {token_of(word[0])}"
@@ -52,8 +61,7 @@ class Style:
                     spellings[token_of(word[0])][word[0]] += weight
                     spellings_in_pairs[pair][word[0]] += weight
                 is_dash = gap.strip() == "-" and gap != "-"
-                joint = " " if is_dash else _JOINTS.get(gap.strip(), " ")
-                joints[pair][joint] += 1
+                joints[pair][" " if is_dash else _JOINTS.get(gap.strip()) or _symbols(gap)] += 1
         known = vocabulary.index
         usual = {
             token: spelling
@@ -72,7 +80,7 @@ class Style:
             joints={
                 pair: joint
                 for pair, joint in _winners(joints, least=2).items()
-                if joint != " " and all(token in known for token in pair.split())
+                if joint != " " and all(token in known or token == _EDGE for token in pair.split())
             },
         )
 
@@ -89,7 +97,21 @@ class Style:
             pair = f"{before} {token}"
             spelling = self.spellings.get(pair) or self.spellings.get(token, token)
             text += self.joints.get(pair, " ") + spelling
-        return (text[0].title() + text[1:] if self.capitalized else text) + self.closing
+        text = text[0].title() + text[1:] if self.capitalized else text
+        opening = self.joints.get(f"{_EDGE} {tokens[0]}", "")
+        return opening + text + self.joints.get(f"{tokens[-1]} {_EDGE}", "") + self.closing
+
+
+def _symbols(gap: str) -> str:
+    """Returns the text between two words if it is of symbols, and else a space."""
+    return regex.sub(r"\s+", " ", gap) if _WITH_SYMBOLS.fullmatch(gap) else " "
+
+
+def frequent_symbols(captions: Sequence[str]) -> list[str]:
+    """Returns the symbols that are in at least one caption in a hundred. No word holds them."""
+    sample = captions[:: 1 + len(captions) // _SAMPLE]
+    counts = collections.Counter(s for text in sample for s in set(_SYMBOL.findall(plain(text))))
+    return sorted(symbol for symbol, count in counts.items() if 100 * count >= len(sample))
 
 
 def _vote_for_first_word(spellings: Votes, word: str) -> None:

@@ -50,7 +50,10 @@ class CaptionFile:
     def __init__(self, path: files.PathLike) -> None:
         self.path = pathlib.Path(path)
         if self.path.suffix.lower() not in _WRITERS or files.is_remote(path):
-            raise UserError(f"{path} must be on this machine, and end in .csv, .jsonl or .json.")
+            raise UserError(
+                f"{path} must be on this machine, and end in .csv, .jsonl or .json. For a .txt "
+                "file beside each photograph, give --out txt."
+            )
         self._journal = self.path.with_name(f"{self.path.name}.partial")
         self.earlier: dict[str, tuple[str, int]] = {}  # A stopped command's digests and offsets.
         self.offsets: dict[str, int] = {}  # Of the journal's lines that are up to date, by place.

@@ -315,8 +315,9 @@ class Captioner:
         """Yields each image with the captions that were found, best first."""
         seed = self._seed(seed)
         remaining = iter(images)
-        while batch := list(itertools.islice(remaining, _BATCH)):
-            regions = self.regions(batch, 1 if len(batch) == 1 and not done else _BATCH)
+        size = min(self.settings.evaluation.batch_size, _BATCH)
+        while batch := list(itertools.islice(remaining, size)):
+            regions = self.regions(batch, 1 if len(batch) == 1 and not done else size)
             yield from zip(batch, self._candidates(regions, n_best, seed, done), strict=True)
             done += len(batch)
 

@@ -5,6 +5,7 @@ writes the caption. Only the adapters (Hu et al., 2022) are parameters. The publ
 the prompt's tokens come in the collection `frozen`, which vision/language_model.py fills.
 """
 
+import itertools
 from typing import ClassVar, NamedTuple, Self
 
 import flax.linen as nn
@@ -28,14 +29,15 @@ _LONGEST_PROMPT = 2_000  # Characters.
 
 Vectors = Float[Array, "images rows steps hidden"]
 Live = Bool[Array, "images rows steps"]  # Whose results matter.
-Pairs = Float[Array, "images rows slots 2 heads 64"]  # One layer's keys and values.
-Cache = Float[Array, "images rows layers slots 2 heads 64"]
+Pairs = tuple[Array, Array]  # Keys and values. Their last axes are (heads, slots, 64).
+Cache = Pairs  # Each starts with the axes (images, rows, layers).
+Source = tuple[Pairs, Bool[Array, "#images #rows #steps slots"]]  # With what each step sees.
 
 
 class Memory(NamedTuple):
     """The image and the prompt, read once for all of the image's rows."""
 
-    pairs: Float[Array, "layers images prefix 2 heads 64"]
+    pairs: Pairs  # Each starts with the axes (layers, images).
     visible: Bool[Array, "images prefix"]
     regions: Bool[Array, "images regions"]
 
@@ -123,10 +125,12 @@ class SmolVLM(Model):
         visible = jnp.ones(x.shape[:2], bool).at[:, OPENING : OPENING + count].set(regions.mask)
         live = visible & regions.mask.any(-1, keepdims=True)
         _, pairs, _ = self._read(x[:, None], live[:, None])
-        return Memory(pairs[:, :, 0], visible, regions.mask)
+        return Memory(jax.tree.map(lambda x: x[:, :, 0], pairs), visible, regions.mask)
 
     def initial_state(self, memory: Memory, shape: tuple[int, ...], steps: int) -> Cache:
-        return jnp.zeros((*shape, self.depth, steps, *memory.pairs.shape[3:]), memory.pairs.dtype)
+        keys = memory.pairs[0]
+        empty = jnp.zeros((*shape, self.depth, keys.shape[2], steps, _HEAD_WIDTH), keys.dtype)
+        return empty, empty
 
     def step(
         self, memory: Memory, state: Cache, words: Words, position: Position, seed: Seed | None
@@ -153,7 +157,8 @@ class SmolVLM(Model):
         words = words.at[..., 0].set(jnp.where(start == 0, prompt[-1], words[..., 0]))
         earlier = None if position is None else cache
         x, pairs, attention = self._read(self.word_vectors(words), live, memory, earlier, start)
-        cache = lax.dynamic_update_slice_in_dim(cache, jnp.moveaxis(pairs, 0, 2), start, axis=3)
+        new = jax.tree.map(lambda x: jnp.moveaxis(x, 0, 2), pairs)
+        cache = jax.tree.map(lambda *x: lax.dynamic_update_slice_in_dim(*x, start, 4), cache, new)
 
         # For `explain`: the attention to the regions, over all layers and heads.
         attention = attention.mean(0)[..., OPENING : OPENING + memory.regions.shape[1]]
@@ -168,19 +173,16 @@ class SmolVLM(Model):
         memory: Memory | None = None,
         cache: Cache | None = None,
         start: Position | int = 0,
-    ) -> tuple[Vectors, Array, Array]:
+    ) -> tuple[Vectors, Pairs, Array]:
         """Runs the layers over tokens that follow the memory's, and the cache's first `start`.
 
         Returns:
             The last layer's vectors and, by layer, the tokens' keys and values and their attention
             to the memory.
         """
-        steps = start + jnp.arange(x.shape[2])
-        positions = steps + (memory.visible.shape[1] if memory else 0)
-        slots = jnp.arange(x.shape[2] if cache is None else cache.shape[3])
-        sees = (slots[None] <= steps[:, None])[None, None]
-        if cache is None:
-            sees &= live[:, :, None]
+        steps = x.shape[2]
+        positions = jnp.arange(steps) + start + (memory.visible.shape[1] if memory else 0)
+        causal = jnp.tri(steps, dtype=bool)[None, None] & live[:, :, None]
 
         def layer(x: Vectors, given: tuple) -> tuple[Vectors, tuple[Pairs, Array]]:
             w, adapters, prefix, index = given
@@ -194,15 +196,17 @@ class SmolVLM(Model):
 
             y = _rms_norm(x, w["attention_norm"])
             q, k, v = (project(name, y).reshape(*y.shape[:3], -1, _HEAD_WIDTH) for name in "qkv")
-            own = pairs = fast.to_compute_dtype(jnp.stack([_rotated(k, positions), v], axis=3))
-            if cache is not None:
-                own = lax.dynamic_update_slice_in_dim(cache[:, :, index], pairs, start, axis=2)
-            shared = (prefix, memory.visible) if memory else None
-            y, attention = _attend(_rotated(q, positions), own, sees, shared)
+            k, v = (fast.to_compute_dtype(z.swapaxes(2, 3)) for z in (_rotated(k, positions), v))
+            sources: list[Source] = [(prefix, memory.visible[:, None, None])] if memory else []
+            if cache:
+                keys, values = (part[:, :, index] for part in cache)
+                written = jnp.arange(keys.shape[3]) < start
+                sources.append(((keys, values), written[None, None, None]))
+            y, attention = _attend(_rotated(q, positions), [*sources, ((k, v), causal)])
             x += project("o", y)
             y = _rms_norm(x, w["mlp_norm"])
             x += project("down", nn.silu(project("gate", y)) * project("up", y))
-            return x, (pairs, attention)
+            return x, ((k, v), attention)
 
         prefixes = memory.pairs if memory else None
         by_layer = self._frozen()[0]["layers"], self.adapters, prefixes, jnp.arange(self.depth)
@@ -233,29 +237,26 @@ def _rotated(
 
 
 def _attend(
-    q: Float[Array, "images rows steps heads 64"],
-    own: Pairs,
-    sees: Bool[Array, "#images #rows steps slots"],
-    shared: tuple[Float[Array, "images prefix 2 heads 64"], Bool[Array, "images prefix"]] | None,
-) -> tuple[Vectors, Float[Array, "images rows steps prefix"]]:
-    """Attends to a row's own tokens and to those that its image's rows share, in one softmax.
+    q: Float[Array, "images rows steps heads 64"], sources: list[Source]
+) -> tuple[Vectors, Float[Array, "images rows steps slots"]]:
+    """Attends to several runs of tokens in one softmax. It also returns the first's weights.
 
-    The axes are i images, r rows, t steps, s keys, h key heads, g the group of a head, d its width.
+    The axes are i images, r rows, t steps, s slots, h key heads, g their group, d a head's width.
     """
 
     def product(axes: str, a: Array, b: Array) -> Array:
+        axes = axes.format("irhsd" if b.ndim == 5 else "ihsd")
         return jnp.einsum(axes, a.astype(b.dtype), b, preferred_element_type=jnp.float32)
 
     q = q.reshape(*q.shape[:3], -1, _GROUP, _HEAD_WIDTH) * _HEAD_WIDTH**-0.5
-    scores = product("irthgd,irshd->ihrtgs", q, own[:, :, :, 0])
-    scores = jnp.where(sees[:, None, :, :, None], scores, -1e30)
-    if shared:
-        prefix, visible = shared
-        before = product("irthgd,ishd->ihrtgs", q, prefix[:, :, 0])
-        before = jnp.where(visible[:, None, None, None, None], before, -1e30)
-        scores = jnp.concatenate([before, scores], axis=-1)
-    to_prefix, to_own = jnp.split(nn.softmax(scores), [scores.shape[-1] - own.shape[2]], axis=-1)
-    y = product("ihrtgs,irshd->irthgd", to_own, own[:, :, :, 1])
-    if shared:
-        y += product("ihrtgs,ishd->irthgd", to_prefix, prefix[:, :, 1])
-    return y.reshape(*y.shape[:3], -1), to_prefix.mean((1, 4))
+    scores = [
+        jnp.where(sees[:, :, None, :, None], product("irthgd,{}->irhtgs", q, keys), -1e30)
+        for (keys, _), sees in sources
+    ]
+    ends = list(itertools.accumulate(part.shape[-1] for part in scores))
+    weights = jnp.split(nn.softmax(jnp.concatenate(scores, axis=-1)), ends[:-1], axis=-1)
+    y = sum(
+        product("irhtgs,{}->irthgd", part, values)
+        for part, ((_, values), _) in zip(weights, sources, strict=True)
+    )
+    return jnp.reshape(y, (*q.shape[:3], -1)), weights[0].mean((2, 4))

@@ -50,8 +50,7 @@ def fresh_variables(run: Run, dataset: Dataset, unigram_bias: bool = False) -> P
 def starting_variables(run: Run, dataset: Dataset) -> PyTree:
     """Returns the weights of the `init_from` run, fitted to this run's model and vocabulary."""
     source = locate.open_run(run.settings.init_from)
-    fresh = fresh_variables(run, dataset, unigram_bias=not _keeps_the_words(run, source))
-    return take_over(run, fresh, source)
+    return take_over(run, fresh_variables(run, dataset, unigram_bias=True), source)
 
 
 def _keeps_the_words(run: Run, source: Run) -> bool:
@@ -61,7 +60,7 @@ def _keeps_the_words(run: Run, source: Run) -> bool:
 def take_over(run: Run, fresh: PyTree, source: Run, which: str | None = None) -> PyTree:
     """Returns `fresh`, with the source's weights called `which` wherever it has them.
 
-    New words keep their fresh weights, with the source's lowest bias so that they start out rare.
+    New words keep their fresh weights, whose bias is their log-frequency in the new captions.
     A run in another language has dropped the source's other words, and keeps its fresh biases.
     A primary network's weights fit inside CAAG, and the other way round.
     """
@@ -90,8 +89,6 @@ def take_over(run: Run, fresh: PyTree, source: Run, which: str | None = None) ->
         if path not in new or new[path][index].shape != value.shape:
             raise _misfit(run, source, path)
         new[path] = np.array(new[path])
-        if axes[path] == [True]:
-            new[path][:] = value[:-1].min()  # The last is UNK, which an import may have added.
         new[path][index] = value
     if which is None and old:  # A shared phase is announced where it is found.
         log.info("Took %d of %d arrays from %s", len(old), len(new), source.name)
