@@ -82,7 +82,7 @@ SMOLVLM: Layer = {
         "sampling_cap": 0.0,
     },
     "scst": {"epochs": 0, "batch_size": 4, "learning_rate": 1e-4, "schedule": "cosine"},
-    "decode.beam": 1,
+    "decode.beam": 3,
     "evaluation.batch_size": 10,
 }
 

@@ -35,6 +35,7 @@ QUICK = [
     "--config=finetune_smolvlm",
     "--config.data.max_words=14",
     "--config.xe.batch_size=4",
+    "--config.decode.beam=1",
     "--config.evaluation.metrics=CIDEr",
     "--config.evaluation.batch_size=4",
 ]

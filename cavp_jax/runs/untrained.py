@@ -21,7 +21,7 @@ class Untrained(Run):
         self.name = name
         self.folder = epath.Path(pathlib.Path(__file__).with_name(name))  # There is none.
         choice = {"label": name, "init_from": "", "model": {"name": name, "rank": 0}}
-        self.config = make_config(recipes.SMOLVLM, choice)
+        self.config = make_config(recipes.SMOLVLM, choice, {"decode.beam": 1})  # As published.
         self.settings = Settings.of(self.config)
         self.features = {
             "source": spec.to_dict(),
