@@ -9,7 +9,7 @@ from helpers import needs_java
 from pycocoevalcap.cider.cider import Cider
 from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 
-from cavp_jax.data.style import Style
+from cavp_jax.data.style import Style, frequent_symbols
 from cavp_jax.data.text import Vocabulary, tokenize, units_of
 from cavp_jax.metrics import java, official, treebank
 from cavp_jax.metrics.language import language_of
@@ -53,6 +53,15 @@ def test_a_word_gets_its_capital_from_its_neighbour_and_from_careful_writers():
     style = Style.learn(captions, Vocabulary.of(tokenize(" ".join(captions))))
     assert style.write("eine junge frau und ein junge") == "Eine junge Frau und ein Junge."
     assert style.write("ein hund bellt") == "Ein Hund bellt."
+
+
+@pytest.mark.parametrize(
+    "sentence", ["Sale: 20% off R&D kits at $5.", "#1 in C++ & Go, at 30°", "$5 + tax = 6 €."]
+)
+def test_symbols_come_back_beside_their_words(sentence):
+    tokens = tokenize(sentence)
+    assert Style.learn([sentence] * 2, Vocabulary.of(tokens)).write(" ".join(tokens)) == sentence
+    assert set(frequent_symbols([sentence])) == set(sentence) & set("%&$#+°=€")
 
 
 def test_each_sentence_of_a_paragraph_gets_its_capital():

@@ -199,6 +199,8 @@ def test_fine_tuning_extends_the_vocabulary_and_keeps_the_backbone(
     command(*train, "--data", tmp_path / "data")
     old, new = (Captioner.load(run).run for run in (trained, tmp_path / "run"))
     assert set(new.vocabulary.words) - set(old.vocabulary.words) == {"cercle"}
+    bias = new.variables("start")["params"]["classifier"]["bias"]
+    assert np.exp(bias[new.vocabulary.index["cercle"]]) > 0.1  # It is one token in five.
     assert new.features["source"] == old.features["source"] == FeatureSpec.of("dinov2").to_dict()
     for other in (FeatureSpec.of("dinov2", grid=2), FeatureSpec.of("dinov2-uncropped")):
         with pytest.raises(UserError, match="--like"):

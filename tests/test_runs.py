@@ -569,7 +569,7 @@ def test_starting_weights_that_validate_best_are_handed_back(run, command, tmp_p
     assert more.scores("start", "test")["captions"] == before["captions"]
     command("export", more.folder, "--out", tmp_path / "small")
     assert_trees_close(Run(tmp_path / "small").variables(), source.variables(), rtol=0)
-    assert "derive from the cavp-jax model `copy`" in (tmp_path / "small/README.md").read_text()
+    assert "derive from the model `copy`" in (tmp_path / "small/README.md").read_text()
 
 
 @pytest.mark.parametrize(("score", "shuffled"), [(0.0, 0.0), (0.21, 0.2), (0.6, 0.2)])

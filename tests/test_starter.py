@@ -52,6 +52,9 @@ def test_it_captions_and_explains_with_no_run_named(command, tmp_path):
     assert found.fit > 0.05
     assert not found.doubtful
     assert found.sentence in command("caption", "--images", picture)
+    assert "smolvlm" not in command.stderr
+    assert "doubtful" in command("caption", "--images", picture, "--least-fit=0.9")
+    assert "cavp-jax caption smolvlm" in command.stderr
     command("explain", "--images", picture, "--out", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text().lower()
     assert all(head in page for head in ("single", "context", "composition"))

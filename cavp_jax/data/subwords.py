@@ -34,14 +34,14 @@ class Subwords(Vocabulary):
         for number, text in enumerate(tokenizer.decode_batch(ids, skip_special_tokens=False)):
             name = text[1:] if text[0] == " " else _INSIDE_A_WORD + text
             names.append(f"<{number}>" if "\ufffd" in text else name)  # Part of a character.
-        names[tokenizer.token_to_id(_END_OF_ANSWER)] = names[0]
+        names[tokenizer.get_vocab()[_END_OF_ANSWER]] = names[0]
         return cls((END, *names[1:]), definition=definition)
 
     @functools.cached_property
     def order(self) -> Int[np.ndarray, " vocab_size"]:
         """The tokenizer's number of each class, and also the class of each of its numbers."""
         order = np.arange(len(self), dtype=np.int32)
-        end = _tokenizer(self.definition).token_to_id(_END_OF_ANSWER)
+        end = _tokenizer(self.definition).get_vocab()[_END_OF_ANSWER]
         order[[0, end]] = end, 0
         return order
 
@@ -51,9 +51,8 @@ class Subwords(Vocabulary):
 
     def special(self, *names: str) -> list[int]:
         """Returns the classes of special tokens."""
-        return self.order[
-            [_tokenizer(self.definition).token_to_id(name) for name in names]
-        ].tolist()
+        numbers = _tokenizer(self.definition).get_vocab()
+        return self.order[[numbers[name] for name in names]].tolist()
 
     def split(self, texts: Iterable[str]) -> list[list[int]]:
         """Returns each text's classes. One that spells a special token stays text."""

@@ -80,8 +80,8 @@ class SmolVLM(Model):
     def frozen_shapes(self) -> PyTree:
         """Returns the shapes of this model's part of the collection `frozen`."""
         width, inner = self.width, self.inner_width
-        layer = self.projections | {"gate": (width, inner), "up": (width, inner)}
-        layer |= {"down": (inner, width), "attention_norm": (width,), "mlp_norm": (width,)}
+        mlp = {"gate": (width, inner), "up": (width, inner), "down": (inner, width)}
+        layer = {**self.projections, **mlp, "attention_norm": (width,), "mlp_norm": (width,)}
         return {
             "embedding": (self.classes, width),
             "layers": {name: (self.depth, *shape) for name, shape in layer.items()},
@@ -157,8 +157,11 @@ class SmolVLM(Model):
         words = words.at[..., 0].set(jnp.where(start == 0, prompt[-1], words[..., 0]))
         earlier = None if position is None else cache
         x, pairs, attention = self._read(self.word_vectors(words), live, memory, earlier, start)
-        new = jax.tree.map(lambda x: jnp.moveaxis(x, 0, 2), pairs)
-        cache = jax.tree.map(lambda *x: lax.dynamic_update_slice_in_dim(*x, start, 4), cache, new)
+
+        def appended(held: Array, new: Array) -> Array:
+            return lax.dynamic_update_slice_in_dim(held, jnp.moveaxis(new, 0, 2), start, axis=4)
+
+        cache = jax.tree.map(appended, cache, pairs)
 
         # For `explain`: the attention to the regions, over all layers and heads.
         attention = attention.mean(0)[..., OPENING : OPENING + memory.regions.shape[1]]

@@ -50,7 +50,8 @@ def fresh_variables(run: Run, dataset: Dataset, unigram_bias: bool = False) -> P
 def starting_variables(run: Run, dataset: Dataset) -> PyTree:
     """Returns the weights of the `init_from` run, fitted to this run's model and vocabulary."""
     source = locate.open_run(run.settings.init_from)
-    return take_over(run, fresh_variables(run, dataset, unigram_bias=True), source)
+    fresh = fresh_variables(run, dataset, unigram_bias=run.vocabulary != source.vocabulary)
+    return take_over(run, fresh, source)
 
 
 def _keeps_the_words(run: Run, source: Run) -> bool:
