@@ -574,7 +574,7 @@ def test_starting_weights_that_validate_best_are_handed_back(run, command, tmp_p
 
 @pytest.mark.parametrize(("score", "shuffled"), [(0.0, 0.0), (0.21, 0.2), (0.6, 0.2)])
 def test_a_run_that_has_learnt_nothing_says_so(score, shuffled, run, logged):
-    row = {"phase": "xe", "val_cider": score, "val_cider_shuffled": shuffled}
+    row = {"phase": "xe", "step": 1, "val_cider": score, "val_cider_shuffled": shuffled}
     (run / "metrics.jsonl").write_text(json.dumps(row) + "\n")
     comment_on(Run(run))
     assert ("has learnt nothing" in logged.text) == (score < 0.5)
