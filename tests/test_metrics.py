@@ -197,6 +197,23 @@ def test_each_image_is_scored_once_or_refused(results, message, command, tmp_pat
     )
 
 
+def test_captions_in_no_order_have_no_first(command, tmp_path):
+    truths = {"1": ["a dog runs on the grass", "a dog"], "2": ["a cat sits on a bed", "a cat"]}
+    captions = {"1": ["a dog runs", "on the grass", "a fox"], "2": ["a cat sits", "a bed"]}
+    (tmp_path / "truths").write_text(json.dumps(truths))
+    (tmp_path / "results").write_text(json.dumps(captions))
+    files = "--references", tmp_path / "truths", "--results", tmp_path / "results"
+    scores = json.loads(command("score", *files, "--json", "--metrics", "CIDEr"))
+    assert "swapped" in command.stderr
+    assert "CIDEr" not in scores
+
+    def cider(key, text):
+        return Cider().compute_score(truths, dict.fromkeys(truths, [text]))[1][int(key) - 1]
+
+    means = [np.mean([cider(key, text) for text in texts]) for key, texts in captions.items()]
+    assert scores["Mean_CIDEr"] == pytest.approx(np.mean(means))
+
+
 def test_several_captions_for_each_image(command, tmp_path):
     truths = {"1": ["a dog runs on the grass"], "2": ["a cat sits on the big bed"]}
     captions = {

@@ -45,7 +45,7 @@ def run(options: argparse.Namespace) -> None:
     from cavp_jax.data.readers.captions import read_captions
     from cavp_jax.metrics import official
     from cavp_jax.metrics.diversity import score_several
-    from cavp_jax.metrics.results import read_results, read_without_references
+    from cavp_jax.metrics.results import are_ranked, read_results, read_without_references
 
     metrics = _metrics(options)
     hints = inputs.caption_hints(options, prefix="result-")
@@ -64,7 +64,9 @@ def run(options: argparse.Namespace) -> None:
         from cavp_jax.vision.scored_images import ScoredImages
 
         images = ScoredImages(photos=_photos(options, entries, captions))
-    scores = score_several(captions, references, metrics, images, options.tokenizer or "auto")
+    ranked = options.n_best or are_ranked(results.values())
+    tokenizer = options.tokenizer or "auto"
+    scores = score_several(captions, references, metrics, images, tokenizer, ranked)
     if not scores.per_image:
         raise UserError(f"Nothing could be scored: {next(iter(scores.missing.values()))}.")
     if options.paragraphs:

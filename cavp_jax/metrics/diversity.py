@@ -18,8 +18,12 @@ def score_several(
     metrics: Sequence[str],
     images: plugin.Images | None = None,
     tokenizer: Tokenizer = "auto",
+    ranked: bool = True,
 ) -> official.Scores:
-    """Scores each image's first caption and, if any image has more, adds oracle and diversity."""
+    """Scores each image's first caption and, if any image has more, adds oracle and diversity.
+
+    Captions that are not `ranked` have no first, so their mean stands in its place.
+    """
     meteor = java.Meteor()
     ranks = []
     for rank in range(max(map(len, captions.values()))):
@@ -30,11 +34,17 @@ def score_several(
         )
     scores = ranks[0]
     if len(ranks) > 1:
+        if not ranked:
+            scores.overall.clear()
+        counts = np.array([len(texts) for texts in captions.values()])
+        is_given = np.arange(len(ranks))[:, None] < counts
         for name in scores.per_image:
             is_detail = name.startswith(("Bleu_1", "Bleu_2", "Bleu_3", "SPICE_"))
             if not is_detail and all(name in rank.per_image for rank in ranks):
-                best = np.max([rank.per_image[name] for rank in ranks], axis=0)
-                scores.overall[f"Oracle_{name}"] = float(best.mean())
+                each = np.array([rank.per_image[name] for rank in ranks])
+                if not ranked:
+                    scores.overall[f"Mean_{name}"] = float(each.mean(0, where=is_given).mean())
+                scores.overall[f"Oracle_{name}"] = float(each.max(0).mean())
         several = [texts for texts in captions.values() if len(texts) > 1]
         scores.overall |= _diversity(several, scores.units)
         scores.overall["mBleu_4"] = _mutual_bleu(tokenized([], several, tokenizer).references)

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from cavp_jax.data.readers.captions import check_lines_pair, read_captions
 from cavp_jax.data.readers.entries import Caption, Entry
@@ -41,7 +41,9 @@ def read_results(
             "Check that the two files belong together. If only their folders differ, give "
             "--match-by name."
         )
-    captions = _captions(path, given, [str(key) for key in keys], n_best)
+    # With one reference for each image, several results are most likely the references.
+    may_be_samples = all(len(entries[str(key)].captions) > 1 for key in keys)
+    captions = _captions(path, given, [str(key) for key in keys], n_best, may_be_samples)
     return _with_references(path, captions, entries)
 
 
@@ -50,20 +52,29 @@ def read_without_references(path: PathLike, given: Mapping[str, Entry], n_best: 
     return _captions(path, list(given.values()), list(given), n_best)
 
 
-def _captions(path: PathLike, given: list[Entry], keys: list[str], n_best: bool) -> Results:
+def are_ranked(groups: Iterable[list[Caption]]) -> bool:
+    """Returns whether the rows of each image that has several captions say which is the best."""
+    return all(_RANKING_FIELDS & c.fields.keys() for group in groups if group[1:] for c in group)
+
+
+def _captions(
+    path: PathLike, given: list[Entry], keys: list[str], n_best: bool, may_be_samples: bool = False
+) -> Results:
     """Returns the results' captions under these keys, and refuses a repeated or an empty row."""
     several = [entry for entry in given if len(entry.captions) > 1]
     # If only a few images have several captions, those are rows that were repeated by mistake.
-    if not n_best and len(several) > len(given) / 2:
-        n_best = all(_RANKING_FIELDS & c.fields.keys() for entry in several for c in entry.captions)
-        if not n_best:
-            raise UserError(
-                f"{path} has several captions for an image, as references do. Are the references "
-                "and the results swapped? If it is an n-best list, give `score` the flag --n-best."
-            )
+    takes_several = n_best or len(several) > len(given) / 2
+    if takes_several and not (n_best or are_ranked(entry.captions for entry in several)):
+        doubt = (
+            f"{path} has several captions for an image, as references do. Are the references and "
+            "the results swapped? If it is an n-best list, give `score` the flag --n-best."
+        )
+        if not may_be_samples:
+            raise UserError(doubt)
+        log.warning(f"{doubt} Without that, they count as samples, in no order.")
     captions: Results = {}
     for entry, key in zip(given, keys, strict=True):
-        if not entry.captions or (len(entry.captions) > 1 and not n_best) or key in captions:
+        if not entry.captions or (len(entry.captions) > 1 and not takes_several) or key in captions:
             raise UserError(
                 f"{path}: image {entry.key} must have exactly one caption. Keep the best one."
             )
