@@ -4,7 +4,7 @@ import argparse
 import logging
 import pathlib
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from cavp_jax.cli import common, inputs
 from cavp_jax.errors import UserError, abbreviate
@@ -65,7 +65,7 @@ def run(options: argparse.Namespace) -> None:
 
         images = ScoredImages(photos=_photos(options, entries, captions))
     ranked = options.n_best or are_ranked(results.values())
-    tokenizer = options.tokenizer or "auto"
+    tokenizer: Any = options.tokenizer or "auto"
     scores = score_several(captions, references, metrics, images, tokenizer, ranked)
     if not scores.per_image:
         raise UserError(f"Nothing could be scored: {next(iter(scores.missing.values()))}.")
