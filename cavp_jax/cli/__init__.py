@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from cavp_jax import __version__
-from cavp_jax.cli import process
+from cavp_jax.cli import caption, process
 from cavp_jax.errors import UserError
 
 COMMANDS = (
@@ -54,7 +54,8 @@ def _run(options: argparse.Namespace) -> None:
     logger.setLevel(logging.INFO)
     out = getattr(options, "out", None)
     # `download` resumes under a lock of its own, and `caption --out txt` only adds files.
-    adds_to_folder = options.command == "download" or (options.command, out) == ("caption", "txt")
+    writes_text_files = options.command == "caption" and out == caption.TEXT_FILES
+    adds_to_folder = options.command == "download" or writes_text_files
     claimed = files.claim(out) if out and not adds_to_folder else contextlib.nullcontext()
     try:
         with logging_redirect_tqdm([logger]), claimed:

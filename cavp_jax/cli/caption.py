@@ -90,10 +90,10 @@ def _write_text_files(options: argparse.Namespace) -> None:
         return
     captioner = common.load_captioner(options)
     images = inputs.readable(options, captioner, done=done)
+    as_words = options.sentences is False
     written = 0
     for image, found in captioner.descriptions(images, options.n_best, options.seed, len(done)):
         captioner.warn_if_doubtful(image.where, found[0].fit)
-        as_words = options.sentences is False
         text_files.write(image.where, (one.caption if as_words else one.sentence for one in found))
         written += 1
     if not written:

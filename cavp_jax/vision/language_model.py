@@ -47,16 +47,17 @@ def frozen_variables(models: Iterable[Model], precision: str) -> dict[str, PyTre
 
 def generated_frozen_variables(model: Model, precision: str) -> dict[str, PyTree]:
     """Returns random values in place of `frozen_variables`, so that nothing is downloaded."""
+    if not (found := _pretrained([model])):
+        return {}
+    (part,) = found
     values = np.random.RandomState(0).normal(0, 0.02, 100_003).astype(precision)
-    for part in _pretrained([model]):
-        weights = jax.tree.map(
-            lambda shape: np.resize(values, shape),
-            part.frozen_shapes(),
-            is_leaf=lambda x: isinstance(x, tuple),
-        )
-        prompts = {part.prompt: np.ones(_USUAL_PROMPT, np.int32)}
-        return {FROZEN: {part.pretrained: {"weights": weights, "prompts": prompts}}}
-    return {}
+    weights = jax.tree.map(
+        lambda shape: np.resize(values, shape),
+        part.frozen_shapes(),
+        is_leaf=lambda x: isinstance(x, tuple),
+    )
+    prompts = {part.prompt: np.ones(_USUAL_PROMPT, np.int32)}
+    return {FROZEN: {part.pretrained: {"weights": weights, "prompts": prompts}}}
 
 
 def _pretrained(models: Iterable[Model]) -> list[SmolVLM]:
