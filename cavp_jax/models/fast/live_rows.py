@@ -66,6 +66,8 @@ def _row_product(x: Rows, kernel: Array, live: Live, axis: int, sizes: tuple[int
     """Contracts each live row of `x` with that axis of the kernel."""
 
     def multiply(x: Rows) -> Rows:
+        if len(x) == 1:  # For a single row, XLA uses a loop that is up to six times as slow.
+            return multiply(lax.optimization_barrier(jnp.tile(x, (2, 1))))[:1]
         if axis == 0 or len(x) > len(kernel) or kernel.dtype != jnp.float32:
             return _dot(x, kernel, (1, axis))
         # A CPU is slow to read a kernel sideways, so the smaller matrix is transposed instead.
