@@ -38,7 +38,7 @@ def test_a_peers_checkpoint_gives_the_peers_results(name, command, tmp_path):
     images = [checked("", "", np.float32(i["features"]), np.float32(i["boxes"])) for i in inputs]
     for beam, field in ((1, "greedy"), (3, "beam3")):
         captioner = Captioner.load(tmp_path / "run", beam=beam)
-        assert [best[0].text for _, best in captioner.stream(images)] == [
+        assert [best[0].caption for _, best in captioner.descriptions(images)] == [
             e[field] for e in expected
         ]
 
@@ -146,7 +146,8 @@ def test_a_vocabulary_need_not_end_with_unk(words, checkpoint, command, tmp_path
     for name, vocabulary in (("usual", usual), ("other", words)):
         command("import", checkpoint(vocabulary, max_length=2), "--out", tmp_path / name)
         captioner = Captioner.load(tmp_path / name, beam=20, unknown="allow")
-        _, found[name] = next(captioner.stream([image], 20))
+        _, best = next(captioner.descriptions([image], 20))
+        found[name] = [(one.caption, one.score) for one in best]
     renamed = dict(zip(usual, words, strict=True))
     assert any("UNK" in text for text, _ in found["usual"])
     for (text, score), other in zip(found["usual"], found["other"], strict=True):

@@ -6,21 +6,25 @@ test_backbones.py compares the published weights with transformers.
 import json
 import pathlib
 import shutil
+import signal
 
 import jax
 import numpy as np
 import pytest
 import safetensors.numpy
 import tokenizers
+from test_models import likelihood
 
-from cavp_jax import Captioner, UserError, cli, load_config
+from cavp_jax import Captioner, UserError, cli, load_config, train_and_evaluate
 from cavp_jax.config import make_config
 from cavp_jax.data.codec import Limits, VocabularyMap
 from cavp_jax.data.dataset import Dataset
 from cavp_jax.data.subwords import Subwords, vocabulary_map
 from cavp_jax.data.text import Vocabulary, tokenize
 from cavp_jax.decoding.generate import Decoder, Sampling, generate, teacher_force
+from cavp_jax.decoding.sentence import Captions
 from cavp_jax.models.bound import bind
+from cavp_jax.models.fast import live_rows
 from cavp_jax.models.protocol import Regions
 from cavp_jax.models.smolvlm import OPENING, SUBWORDS, SmolVLM
 from cavp_jax.runs.run import Run
@@ -153,13 +157,42 @@ def test_rewards_get_the_words_that_a_model_of_words_would_give_them(folder):
     assert found[0][1][:-1] == tokenize(texts[1])
 
 
-def test_a_step_at_a_time_gives_what_a_whole_caption_does(tiny):
+@pytest.fixture(scope="module")
+def adapted(tiny):
+    """A model, random adapters and two images' regions."""
     model = SmolVLM(len(subwords("smolvlm")))
     random = np.random.RandomState(0)
     mask = np.array([[True] * 4, [True, True, False, False]])
     regions = Regions(random.randn(2, 4, WIDTH).astype("f4"), np.zeros((2, 4, 4)), mask)
     shapes = jax.eval_shape(model.init, jax.random.key(0), regions)
-    variables = jax.tree.map(lambda x: random.randn(*x.shape).astype("f4") / 8, shapes)
+    return model, jax.tree.map(lambda x: random.randn(*x.shape).astype("f4") / 8, shapes), regions
+
+
+def test_the_adapters_gradient_is_the_plain_paths_and_drifts_little_in_bfloat16(
+    adapted, monkeypatch
+):
+    monkeypatch.setattr(live_rows, "_WORK_FOR_A_SIZE", 1)  # So that ended captions are skipped.
+    monkeypatch.setattr(live_rows, "_MOST_SIZES", 2)
+    model, variables, regions = adapted
+    tokens = np.int32([[[7, 8, 9, 0], [7, 0, 0, 0]], [[9, 0, 0, 0], [0, 0, 0, 0]]])
+    captions = Captions(jax.numpy.asarray(tokens), tokens[..., 0] > 0)
+
+    def gradient(precision, fast_path):
+        def loss(adapters, frozen):
+            return likelihood(
+                adapters | frozen, model, regions, captions, None, precision, fast_path
+            )
+
+        found = jax.jit(jax.grad(loss))(variables, frozen_variables([model], precision))
+        return np.concatenate([x.ravel() for x in jax.tree.leaves(found)])
+
+    plain = gradient("float32", False)
+    assert np.linalg.norm(gradient("float32", True) - plain) < 1e-4 * np.linalg.norm(plain)
+    assert 0 < np.linalg.norm(gradient("bfloat16", True) - plain) < 0.2 * np.linalg.norm(plain)
+
+
+def test_a_step_at_a_time_gives_what_a_whole_caption_does(adapted):
+    model, variables, regions = adapted
 
     @jax.jit
     def both(variables):
@@ -233,6 +266,34 @@ def test_caag_trains_on_it_and_check_measures_it(folder, command):
     command("train", *flags, "--workdir", folder / "caag", f"--config.init_from={folder}/run")
     params = Run(folder / "caag").variables("scst")["params"]
     assert report["runs"][0]["parameters"] == sum(x.size for x in jax.tree.leaves(params))
+
+
+@pytest.mark.slow
+def test_a_run_on_paragraphs_that_is_stopped_resumes_to_the_same_adapters(
+    folder, album, command, tmp_path
+):
+    text = (folder / "captions.csv").read_text().replace("kits.", "kits. Sale: kits.")
+    (tmp_path / "captions.csv").write_text(text)
+    given = "--captions", tmp_path / "captions.csv", "--images", album / "photos", "--like=smolvlm"
+    printed = command("prepare", *given, "--paragraphs", "--out", tmp_path / "data")
+    assert "--config.model.name=smolvlm trains" in printed
+    changes = dict(flag.removeprefix("--config.").split("=") for flag in QUICK[1:])
+    changes |= {"data.dir": tmp_path / "data", "data.max_words": 20, "runtime.log_every": 1}
+    changes |= {"xe.epochs": 8, "xe.learning_rate": 3e-2, "scst.epochs": 1, "scst.samples": 2}
+    config = load_config("finetune_smolvlm", changes)
+    train_and_evaluate(config, tmp_path / "whole")
+
+    def stop(row):
+        if row["step"] == 6:
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(KeyboardInterrupt):
+        train_and_evaluate(config, tmp_path / "stopped", stop)
+    train_and_evaluate(config, tmp_path / "stopped")
+    whole, stopped = (Run(tmp_path / name).variables("last") for name in ("whole", "stopped"))
+    jax.tree.map(np.testing.assert_array_equal, whole, stopped)
+    photo = next((album / "photos").iterdir())
+    assert "kits. Sale: kits." in Captioner.load(tmp_path / "stopped").caption(photo)
 
 
 def test_the_larger_model_needs_only_its_name():

@@ -46,8 +46,10 @@ def test_a_stored_run_writes_the_captions_that_it_wrote(stored):
         features, _, mask = split.read(np.arange(len(split)))
         images = [Features("", "", x[real]) for x, real in zip(features, mask, strict=True)]
         expected = json.loads((stored.folder / "expected.json").read_text())[phase]
-        for (_, (best,)), (text, score) in zip(captioner.stream(images), expected, strict=True):
-            assert best == (text, pytest.approx(score, abs=1e-4))
+        for (_, (best,)), (text, score) in zip(
+            captioner.descriptions(images), expected, strict=True
+        ):
+            assert (best.caption, best.score) == (text, pytest.approx(score, abs=1e-4))
 
 
 def test_a_stored_runs_scores_stand(stored):
@@ -69,8 +71,10 @@ def test_a_stored_import_writes_the_peers_captions():
     captioner = Captioner.load(STORED / "imported", beam=3)
     images = json.loads((peers / "images.json").read_text())
     expected = json.loads((peers / "updown/expected.json").read_text())
-    found = captioner.stream(Features("", "", np.float32(image["features"])) for image in images)
-    assert [best[0].text for _, best in found] == [own["beam3"] for own in expected]
+    found = captioner.descriptions(
+        Features("", "", np.float32(image["features"])) for image in images
+    )
+    assert [best[0].caption for _, best in found] == [own["beam3"] for own in expected]
 
 
 def test_an_import_from_before_min_words_may_end_at_once_as_the_peers_do(tmp_path):

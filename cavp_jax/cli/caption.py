@@ -61,11 +61,11 @@ def _print(captioner: "Captioner", options: argparse.Namespace) -> None:
     as_sentences = not options.runs if options.sentences is None else options.sentences
     images = inputs.readable(options, captioner)
     results = []
-    for image, captions in captioner.scored(images, options.n_best, options.seed):
-        captioner.warn_if_doubtful(image.key, captions[0][0].fit)
-        for found, score in captions:
+    for image, captions in captioner.descriptions(images, options.n_best, options.seed):
+        captioner.warn_if_doubtful(image.key, captions[0].fit)
+        for found in captions:
             text = found.sentence if as_sentences else found.caption
-            extra = {"score": score} if options.n_best > 1 else {}
+            extra = {"score": found.score} if options.n_best > 1 else {}
             if options.json:
                 results.append({"image_id": image_id(image.key), "caption": text} | extra)
                 results[-1] |= _fit_columns(found)

@@ -161,6 +161,8 @@ def _summarize(options: argparse.Namespace, manifest: dict) -> None:
     from cavp_jax.data.codec import Limits, cut_share, frequent_words
     from cavp_jax.data.dataset import Dataset
     from cavp_jax.data.style import frequent_symbols
+    from cavp_jax.models.build import PRETRAINED
+    from cavp_jax.vision.feature_spec import FeatureSpec
 
     dataset = Dataset(options.out)
     features = manifest["features"]
@@ -173,10 +175,11 @@ def _summarize(options: argparse.Namespace, manifest: dict) -> None:
     if "train" not in manifest["splits"]:
         print("There is no train split, so this data is for `cavp-jax evaluate` only.")
         return
-    source = features.get("source") or {}
-    if "SmolVLM" in source.get("backbone", ""):  # Its subwords spell every caption.
-        print("--config=finetune_smolvlm trains on this data.")
-        return
+    backbone = (features.get("source") or {}).get("backbone")
+    for name in PRETRAINED:
+        if backbone == FeatureSpec.of(name).backbone:  # Its subwords spell every caption.
+            print(f"--config=finetune_smolvlm --config.model.name={name} trains on this data.")
+            return
     config, data = _likely_config(options)
     frequent = len(list(frequent_words(dataset, data.min_count, data.count_all_splits)))
     units = dataset.units

@@ -42,8 +42,11 @@ def run(options: argparse.Namespace) -> None:
     images = {split: _image_keys(options, split) for split in _SERVER_IMAGES}
     wanted = {*images["val"], *images["test"]}
     captioner = common.load_captioner(options)
-    stream = captioner.stream(inputs.readable(options, captioner, wanted), seed=0)
-    captions = {key: best[0].text for key, best in tqdm(stream, total=len(wanted), disable=None)}
+    captions = {}
+    described = captioner.descriptions(inputs.readable(options, captioner, wanted), seed=0)
+    for image, (best,) in tqdm(described, total=len(wanted), disable=None):
+        captioner.warn_if_doubtful(image.key, best.fit)
+        captions[image.key] = best.caption
     missing = sorted(key for key in wanted if not captions.get(key))
     if missing and not options.fill:
         raise UserError(

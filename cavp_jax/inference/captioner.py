@@ -50,11 +50,6 @@ log = logging.getLogger(__name__)
 _BATCH = 32
 
 
-class Scored(NamedTuple):
-    text: str
-    score: float  # The log-probability, with any length penalty and any weight on the fit.
-
-
 class Candidate(NamedTuple):
     """One of an image's captions, as the decoder and the ranker leave it."""
 
@@ -74,6 +69,7 @@ class Description:
     log_probability: float
     fit: float | None = None  # How well SigLIP finds that it fits, if the captioner asks SigLIP.
     doubtful: bool = False  # The fit is below `decode.least_fit`, so the caption is likely wrong.
+    score: float = 0.0  # What ranked it: the log-probability, with any length penalty and the fit.
 
 
 class Captioner:
@@ -186,8 +182,9 @@ class Captioner:
         """Captions one image's features. Boxes are x1, y1, x2, y2 as fractions of the image."""
         boxes = None if boxes is None else np.asarray(boxes)
         image = checked("image", "The array", np.asarray(features), boxes)
-        _, best = next(self.stream([image], seed=seed))
-        return best[0].text
+        _, (best,) = next(self.descriptions([image], seed=seed))
+        self.warn_if_doubtful(image.key, best.fit)
+        return best.caption
 
     @functools.cached_property
     def extractor(self) -> Extractor:
@@ -266,21 +263,6 @@ class Captioner:
         decode = dataclasses.replace(decode, constraints=rules)
         return make_decoder(decode, self.run.vocabulary, self.run.limits, n_best)
 
-    def stream(
-        self, images: Iterable[Features], n_best: int = 1, seed: int | None = None
-    ) -> Iterator[tuple[str, list[Scored]]]:
-        """Yields each image's key and captions, best first, and warns of doubtful ones."""
-        for item, captions in self.scored(images, n_best, seed):
-            self.warn_if_doubtful(item.key, captions[0][0].fit)
-            yield item.key, [Scored(found.caption, score) for found, score in captions]
-
-    def scored(
-        self, images: Iterable[Features], n_best: int = 1, seed: int | None = None
-    ) -> Iterator[tuple[Features, list[tuple[Description, float]]]]:
-        """Yields each image with its captions and the scores that ranked them, best first."""
-        for item, candidates in self._decode(images, n_best, seed):
-            yield item, [(self._description(item, found), found.score) for found in candidates]
-
     def descriptions(
         self, images: Iterable[Features], n_best: int = 1, seed: int | None = None, done: int = 0
     ) -> Iterator[tuple[Features, list[Description]]]:
@@ -288,8 +270,16 @@ class Captioner:
 
         `done` counts the images that a stopped command captioned, so that sampling goes on alike.
         """
-        for item, found in self._decode(images, n_best, seed, done):
-            yield item, [self._description(item, candidate) for candidate in found]
+        seed = self._seed(seed)
+        remaining = iter(images)
+        size = min(self.settings.evaluation.batch_size, _BATCH)
+        while batch := list(itertools.islice(remaining, size)):
+            regions = self.regions(batch, 1 if len(batch) == 1 and not done else size)
+            for item, found in zip(
+                batch, self._candidates(regions, n_best, seed, done), strict=True
+            ):
+                yield item, [self._description(item, candidate) for candidate in found]
+            done += len(batch)
 
     def _description(self, item: Features, found: Candidate) -> Description:
         tokens = found.caption.tokens.tolist()
@@ -300,6 +290,7 @@ class Captioner:
             log_probability=found.log_probability,
             fit=found.fit,
             doubtful=self._is_doubtful(found.fit),
+            score=found.score,
         )
 
     def _seed(self, seed: int | None) -> int:
@@ -308,18 +299,6 @@ class Captioner:
 
     def _sentence(self, tokens: list) -> str:
         return self.run.vocabulary.sentence(tokens, self.run.style.write)
-
-    def _decode(
-        self, images: Iterable[Features], n_best: int, seed: int | None, done: int = 0
-    ) -> Iterator[tuple[Features, list[Candidate]]]:
-        """Yields each image with the captions that were found, best first."""
-        seed = self._seed(seed)
-        remaining = iter(images)
-        size = min(self.settings.evaluation.batch_size, _BATCH)
-        while batch := list(itertools.islice(remaining, size)):
-            regions = self.regions(batch, 1 if len(batch) == 1 and not done else size)
-            yield from zip(batch, self._candidates(regions, n_best, seed, done), strict=True)
-            done += len(batch)
 
     def _candidates(
         self, regions: Regions, n_best: int, seed: int, first: int = 0
