@@ -113,7 +113,7 @@ def test_every_command_that_takes_a_run(bucket, finished):
     assert b"Validation CIDEr" in bucket.read("page.html")
     assert bucket.read("out.zip").startswith(b"PK")
     assert "Resuming scst at step 3" in results[8][2]
-    assert "takes a checkpoint" in results[9][1]
+    assert "is writable" in results[9][1]
     assert not bucket.names("runs/new")
     assert "already exists" in results[10][2]
     assert "gs://misspelt/runs cannot be written" in results[11][2]

@@ -30,3 +30,15 @@ def test_a_doubtful_caption_is_marked_and_the_choice_is_explained(tmp_path):
     assert "the output head weighed most" in figure
     for text in shown(dataclasses.replace(sure, doubtful=True), tmp_path / "doubtful"):
         assert "Doubtful: its fit is only 0.031." in text
+
+
+def test_a_lone_heads_figure_gives_the_weight_of_what_it_frames(tmp_path):
+    boxes = np.float32([[0, 0, 1, 1], [0, 0, 0.5, 1]])
+    heads = {"single": np.float32([[0.9, 0.1], [0.3, 0.7]])}
+    steps = attention.sentence_steps(["a", "dog"], heads, boxes, ())
+    explained = attention.ExplainedCaption("a", Image.new("RGB", (8, 8)), "", "A dog.", [steps])
+    _, figure = shown(explained, tmp_path / "figures")
+    assert "whole image, 90%" in figure
+    assert "framed region, 70%" in figure
+    Explanation([explained]).save(tmp_path / "figure.pdf")
+    assert (tmp_path / "figure.pdf").read_bytes().startswith(b"%PDF")

@@ -560,8 +560,8 @@ def test_starting_weights_that_validate_best_are_handed_back(run, command, tmp_p
     scores = iter([0.5, 0.4])
     monkeypatch.setattr(Validator, "__call__", lambda *_: {"val_cider": next(scores)})
     words = "--config", run, "--workdir", tmp_path / "more"
-    printed = command("train", *words, *flags({"xe.epochs": 1, "scst.epochs": 0}))
-    assert "starting 50.0, cross-entropy 40.0. The run captions with its starting" in printed
+    command("train", *words, *flags({"xe.epochs": 1, "scst.epochs": 0}))
+    assert "starting 50.0, cross-entropy 40.0. The run captions with its starting" in command.stderr
     more, source = Run(tmp_path / "more"), Run(run)
     assert_trees_close(more.variables(), source.variables(), rtol=0)
     assert more.weights_id("xe") != source.weights_id()

@@ -40,6 +40,7 @@ def test_the_tutorial(whole, command, tmp_path, monkeypatch):
             if language == "python":
                 pathlib.Path(block.split()[1]).write_text(block)
                 continue
+            block = block if whole else re.sub(r"(?<=[: ])scst\b", "xe", block)
             for program, *words in map(shlex.split, block.replace("\\\n", "").splitlines()):
                 if program == "python" and whole:
                     runpy.run_path(words[0], run_name="__main__")
@@ -51,6 +52,8 @@ def test_the_tutorial(whole, command, tmp_path, monkeypatch):
     assert re.search(r"\+ cosine attention.*3 seeds", shown)
     assert re.search(r"cosine attention.* & .*\\pm", shown)
     assert re.search(r"CosineUpDown, xe, val +\d", shown)
+    hint = re.search(r"for intervals: cavp-jax (.*)", shown)[1]
+    assert "Minus coco_objects-model.name=updown" in command(*shlex.split(hint))
     assert "95% interval" in shown
     assert ">cat<" in (tmp_path / "attention.svg").read_text()
     assert (tmp_path / "captions.pdf").read_bytes().startswith(b"%PDF")

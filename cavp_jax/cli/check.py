@@ -54,12 +54,12 @@ def _machine_lines(report: dict[str, Any]) -> Iterator[str]:
     machine = report["machine"]
     workdir = report["workdir"]
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-    takes = "takes a checkpoint" if workdir["takes_a_checkpoint"] else "does NOT take a checkpoint"
+    writable = "is writable" if workdir["takes_a_checkpoint"] else "CANNOT hold a checkpoint"
     free = f", {readable_size(workdir['free_bytes'])} free" if workdir["free_bytes"] else ""
     yield f"Software    {versions}"
     yield f"Devices     {machine['devices']}, {readable_size(machine['device_memory_bytes'])} each"
     yield f"Java        {machine['java'] or 'not installed, so there will be no METEOR'}"
-    yield f"Run folder  {workdir['path']} {takes}{free}"
+    yield f"Run folder  {workdir['path']} {writable}{free}"
     if target := report.get("target"):
         yield f"Target      {target['device']}; JAX gets {readable_size(target['memory_bytes'])}"
 

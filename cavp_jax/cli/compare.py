@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from cavp_jax.tables.sheets import Line
     from cavp_jax.tables.systems import Trial
 
+log = logging.getLogger(__name__)
+
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -80,7 +82,7 @@ def run(options: argparse.Namespace) -> None:
         raise UserError(f"--names needs a different name for each of these, in order: {found}.")
     lines = summary.lines_of(systems, names)
     for name, system, *_ in lines:
-        logging.getLogger(__name__).info(f"{name}: {', '.join(trial.name for trial in system)}")
+        log.info(f"{name}: {', '.join(trial.name for trial in system)}")
 
     images = trials[0].record["images"]
     texts = {key: [caption.raw for caption in entry.captions] for key, entry in entries.items()}
@@ -98,6 +100,7 @@ def run(options: argparse.Namespace) -> None:
         else:
             content = page.page(lines, sheets, references, photos)
         files.write_output(options.out, content)
+        log.info(f"Wrote {options.out}")
     if options.json:
         common.print_json(numbers)
     else:

@@ -30,7 +30,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         "--only", nargs="+", metavar="IMAGE", help="of --objects: the file names or ids to explain"
     )
     parser.add_argument(
-        "--out", default="explanation.html", metavar="FILE", help="ends in .html, .png or .svg"
+        "--out", default="explanation.html", metavar="FILE", help=".html, .png, .svg or .pdf"
     )
     common.add_seed(parser)
 

@@ -6,6 +6,7 @@ Any config field can be set with --config.a.b=value.
 
 import argparse
 import logging
+import shlex
 from typing import TYPE_CHECKING
 
 from cavp_jax.cli import common, process, request
@@ -88,17 +89,19 @@ def _print_results(plan: "Plan", results: dict[str, dict], as_json: bool) -> Non
     from cavp_jax.runs.run import Run
     from cavp_jax.tables.fill import fill_from_runs
     from cavp_jax.tables.formats import markdown
-    from cavp_jax.training.validation import comparison
 
     if as_json:
         common.print_json(results if plan.has_many else results[plan.jobs[0].name])
     elif not plan.has_many:
         run = Run(plan.folder)
-        note = f"{decoding_note(run.config.decode, run.vocabulary.units)}\n{comparison(run)}"
-        common.print_scores(_rows(results[plan.jobs[0].name]), note.strip())
+        note = decoding_note(run.config.decode, run.vocabulary.units)
+        common.print_scores(_rows(results[plan.jobs[0].name]), note)
     elif not plan.table:
         rows = {row: s for name in results for row, s in _rows(results[name], name).items()}
-        common.print_scores(rows, "`cavp-jax compare` pools their seeds, and gives intervals.")
+        folders = [job.workdir for job in plan.jobs if job.name in results]
+        split = plan.jobs[0].settings.evaluation.splits[-1:] or ["test"]
+        command = shlex.join(["cavp-jax", "compare", *folders, "--split", *split])
+        common.print_scores(rows, f"To pool their seeds, and for intervals: {command}")
     elif results:
         print(*map(markdown, fill_from_runs(plan.table, plan.folder)), sep="\n")
 

@@ -9,14 +9,14 @@ from cavp_jax.errors import UserError
 from cavp_jax.explain.attention import ExplainedCaption
 from cavp_jax.explain.page import page
 
-_MOST_PHOTOS = {"html": 500, "png": 20, "svg": 20}
+_MOST_PHOTOS = {"html": 500, "png": 20, "svg": 20, "pdf": 20}
 
 
 def output_kind(path: files.PathLike, photos: int) -> str:
     """Returns the path's suffix, or refuses one that cannot hold so many photographs."""
     kind = os.fspath(path).rpartition(".")[2].lower()
     if kind not in _MOST_PHOTOS:
-        raise UserError(f"{path} must end in .html, .png or .svg.")
+        raise UserError(f"{path} must end in .html, .png, .svg or .pdf.")
     if photos > _MOST_PHOTOS[kind]:
         raise UserError(
             f"{photos:,} photographs are over the limit of {_MOST_PHOTOS[kind]} for one .{kind} "
@@ -36,7 +36,7 @@ class Explanation:
         return [photo.caption for photo in self.explained]
 
     def save(self, path: files.PathLike) -> None:
-        """Writes a page or a figure, as the suffix says: .html, .png or .svg.
+        """Writes a page or a figure, as the suffix says: .html, .png, .svg or .pdf.
 
         It replaces an explanation that was saved there and has not been edited, but no other file.
         """

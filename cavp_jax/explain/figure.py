@@ -12,7 +12,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.patches import Patch, Rectangle
 
-from cavp_jax.explain.attention import CHOICES, COLOURS, MEANINGS, ExplainedCaption, Step, strengths
+from cavp_jax.explain.attention import (
+    CHOICES,
+    COLOURS,
+    MEANINGS,
+    WHOLE,
+    ExplainedCaption,
+    Step,
+    strengths,
+)
 
 _COLUMNS = 6
 _PANEL = 1.9  # A panel's width, in inches.
@@ -25,12 +33,14 @@ _STYLE: Any = {
     "text.parse_math": False,
     "text.usetex": False,
     "svg.fonttype": "none",
+    "pdf.fonttype": 42,  # Many publishers refuse Matplotlib's default, Type 3.
     "font.size": 9,
 }
+_BACKING = {"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 0.5}  # Of an object's name.
 
 
 def figure(captions: Sequence[ExplainedCaption], kind: str) -> bytes:
-    """Returns the figure as a file of this `kind`: png or svg."""
+    """Returns the figure as a file of this `kind`: png, svg or pdf."""
     with matplotlib.rc_context(_STYLE):
         heights = [sum(_heights(caption)) + 0.8 for caption in captions]
         canvas = Figure((_COLUMNS * _PANEL, sum(heights)), layout="constrained")
@@ -66,11 +76,13 @@ def _draw(part: SubFigure, caption: ExplainedCaption) -> None:
         _panel(axes, step)
         for (x1, y1, x2, y2), name in caption.objects.items():
             axes.add_patch(Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, color="#666", lw=0.5))
-            axes.text(x1 + 0.02, y1 + 0.02, name, fontsize=7, va="top", clip_on=True, zorder=4)
+            label = axes.text(x1 + 0.02, y1 + 0.02, name, fontsize=7, va="top", bbox=_BACKING)
+            label.set(clip_on=True, zorder=4)
     if steps:
-        key = [
-            Patch(color=COLOURS[head], label=f"{head} {MEANINGS[head]}") for head in steps[0].marks
-        ]
+        heads = steps[0].marks
+        key = [Patch(color=COLOURS[head], label=f"{head} {MEANINGS[head]}") for head in heads]
+        if len(key) == 1:
+            key[0].set_label("The region with the most attention. It may be the whole image.")
         key.append(
             Patch(color=_SHADE, label="Each region's weight in what the word was chosen from.")
         )
@@ -97,3 +109,6 @@ def _panel(axes: Axes, step: Step) -> None:
         axes.add_patch(outline).set(edgecolor=COLOURS[head], linewidth=width, linestyle=dashes)
     if step.choice:
         axes.set_xlabel(f"chose {CHOICES[int(np.argmax(step.choice))]}, {max(step.choice):.0%}")
+    elif step.marks:
+        name = "whole image" if step.box == WHOLE else "framed region"
+        axes.set_xlabel(f"{name}, {step.shading[step.box]:.0%}")

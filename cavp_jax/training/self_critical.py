@@ -65,6 +65,7 @@ class SelfCritical(PhaseRunner):
     settings: SelfCriticalPhase
 
     def __init__(self, setup: Setup, settings: SelfCriticalPhase) -> None:
+        # A batch needs one target, for a paragraph's sentences. Rewards read all the references.
         super().__init__(setup, settings, rows=1)
         limits = setup.codec.limits
         self.decoder = Decoder(limits.words, sentences=max(limits.sentences, 1))  # It is greedy.
@@ -214,7 +215,8 @@ class SelfCritical(PhaseRunner):
     def _summed_loss(
         self, forward: Forward, scored: ScoredSamples, counted: Array
     ) -> tuple[Scalar, Metrics]:
-        """Adds up `config.scst.losses`, by default `objectives.self_critical`, and logs means."""
+        """Adds up `config.scst.losses`, and logs means. The default is `losses.policy_gradient`."""
+        # (images, rows) becomes (1, images, rows), so all of a caption's words share its advantage.
         forward = forward._replace(advantage=steps_first(scored.advantage[..., None]))
         total, metrics = objective(self.settings, self.name)(forward)
         means = {

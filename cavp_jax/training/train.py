@@ -1,8 +1,8 @@
 """Training, from top to bottom: cross-entropy, then self-critical training, then the scores.
 
 `train_checked` opens the data and the run, `train` goes through the phases, and `train_phase`
-is the loop that calls a phase's step. phases.py drives a step from the host, and cross_entropy.py
-and self_critical.py hold what the devices compute.
+is the loop that calls a phase's step. cross_entropy.py and self_critical.py each hold one
+phase's whole step.
 """
 
 import contextlib
@@ -193,6 +193,7 @@ def _share_phase(run: Run, dataset: Dataset, on_log: OnLog | None, alone: bool) 
     config, folder = hosts.from_leader(lambda: sharing.find(run, dataset))
     if alone and not hosts.from_leader(lambda: is_run(folder)):
         return
+    log.info(f"Its cross-entropy phase is in {folder}, where other runs can share it.")
     with _sole_writer(folder, wait=True):
         shared = resume.create_or_resume(config, folder, dataset)
         train(shared, dataset, on_log)
@@ -242,8 +243,9 @@ def _describe(run: Run, split: Split, codec: VocabularyMap) -> None:
     cut, _ = cut_share(codec.corpus(split), run.limits)
     images = min(run.settings.data.train_images or len(split), len(split))
     log.info(
-        f"{run.folder}: {parameters:,} parameters, {len(run.vocabulary)} classes, {images} "
-        f"training images, on {devices.describe()}; the length limits cut {cut:.1%} of the captions"
+        f"{run.folder}: {parameters:,} parameters, a vocabulary of {len(run.vocabulary):,}, "
+        f"{images} training images, on {devices.describe()}; the length limits cut {cut:.1%} of "
+        "the captions"
     )
 
 

@@ -115,7 +115,7 @@ def _validation_images(run: Run, dataset: Dataset) -> Indices:
     return np.arange(0)
 
 
-def comparison(run: Run) -> str:
+def _comparison(run: Run) -> str:
     """Says how a run's weights compare in validation, and which of them it captions with."""
     scores = {name: run.validation_score(name) for name in run.best}
     known = [f"{_WEIGHTS[name]} {100 * x:.1f}" for name, x in scores.items() if x is not None]
@@ -131,7 +131,7 @@ def comparison(run: Run) -> str:
 
 def comment_on(run: Run) -> None:
     """Logs what a finished run's validation scores mean for its user."""
-    if text := comparison(run):
+    if text := _comparison(run):
         log.info(text)
     rows = [row for row in read_metrics(run.folder) if "val_cider_shuffled" in row]
     for phase, name in _WEIGHTS.items():
