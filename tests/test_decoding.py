@@ -17,7 +17,7 @@ from cavp_jax.decoding.generate import (
     steps_first,
     teacher_force,
 )
-from cavp_jax.decoding.rollout import Sample, scheduled_inputs
+from cavp_jax.decoding.rollout import Sample, argmax, scheduled_inputs
 from cavp_jax.decoding.sentence import Captions, previous, start_sentence
 from cavp_jax.models.bound import bind
 from cavp_jax.models.ensemble import Ensemble
@@ -330,3 +330,10 @@ def test_a_tpus_likeliest_words_are_top_ks_with_ties_and_bans():
     (best, words), (wanted, wanted_words) = _one_by_one(scores, 5), jax.lax.top_k(scores, 5)
     np.testing.assert_array_equal(best, wanted)
     np.testing.assert_array_equal(words[np.isfinite(best)], wanted_words[np.isfinite(best)])
+
+
+def test_argmax_is_numpys_with_ties_and_with_no_finite_score():
+    scores = np.random.default_rng(0).integers(-3, 3, (50, 9)).astype(np.float32)
+    scores[scores == -3] = -np.inf
+    scores[0], scores[1], scores[2, 4:6] = -np.inf, np.nan, np.inf
+    assert argmax(jnp.asarray(scores)).tolist() == scores.argmax(-1).tolist()

@@ -105,6 +105,24 @@ def test_losses_on_numbers_worked_by_hand():
     assert losses.stop_targets(jnp.array([True, True, False]))[:2].tolist() == [0, 1]
 
 
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+def test_the_cross_entropys_own_derivatives_are_those_of_its_equation(smoothing):
+    logits = jnp.asarray(np.random.default_rng(0).normal(0, 3, (3, 5)), jnp.float32)
+    targets, mask = jnp.array([4, 0, 2]), jnp.array([True, False, True])
+    wanted = np.where(np.eye(5, dtype=bool)[np.asarray(targets)], 1 - smoothing, smoothing / 4)
+
+    def equation(logits):
+        return -(wanted * jax.nn.log_softmax(logits))[mask].sum()
+
+    def ours(logits):
+        return losses.cross_entropy(logits, targets, mask, smoothing)
+
+    for derivative in (jax.grad, jax.hessian):
+        np.testing.assert_allclose(
+            derivative(ours)(logits), derivative(equation)(logits), atol=1e-6
+        )
+
+
 def test_the_papers_schedules(scenes):
     settings = Settings.of(load_config("coco_cavp"))
     xe, scst = schedule(settings.xe, "xe", 10), schedule(settings.scst, "scst", 10)

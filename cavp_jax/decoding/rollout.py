@@ -22,8 +22,15 @@ Constrain = Callable[[Scores, Tokens, Position], Scores]
 _BLOCK = 128
 
 
+def argmax(values: Float[Array, "*rows items"]) -> Int[Array, "*rows"]:
+    """Equals `values.argmax(-1)`, which XLA does not vectorise on a CPU."""
+    places = jnp.broadcast_to(jnp.arange(values.shape[-1], dtype=jnp.float32), values.shape)
+    is_lower = values < values.max(-1, keepdims=True)
+    return jnp.where(is_lower, jnp.inf, places).min(-1).astype(jnp.int32)
+
+
 def greedy(scores: Scores, position: Position) -> Choice:
-    return scores.argmax(-1)
+    return argmax(scores)
 
 
 def _pick(probabilities: Float[Array, "*rows items"], seed: Seed) -> Int[Array, "*rows"]:
@@ -31,7 +38,7 @@ def _pick(probabilities: Float[Array, "*rows items"], seed: Seed) -> Int[Array, 
     total = probabilities.cumsum(-1)
     reached = total >= uniform(seed)[..., None]
     rank = jnp.where(probabilities > 0, jnp.where(reached, jnp.inf, total), -1)
-    return rank.argmax(-1)
+    return argmax(rank)
 
 
 def categorical(logits: Scores, seed: Seed) -> Choice:

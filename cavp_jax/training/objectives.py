@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from cavp_jax import plugins
+from cavp_jax.decoding.rollout import argmax
 from cavp_jax.errors import UserError
 from cavp_jax.models.forward import Forward
 from cavp_jax.settings import Phase
@@ -90,7 +91,7 @@ def objective(phase: Phase, name: str) -> Callable[[Forward], tuple[Scalar, Metr
         values = []
         metrics = Metrics()
         if "auxiliary" in logits:  # Near 1, it shows that the target leaks through LSTM₃'s state.
-            right = logits["auxiliary"].argmax(-1) == forward.tokens
+            right = argmax(logits["auxiliary"]) == forward.tokens
             metrics["auxiliary_accuracy"] = mean(right, forward.mask)
         for term, function in terms.items():
             value = function(forward)
