@@ -140,7 +140,11 @@ AOA: Layer = {
 # CAAG as the paper writes it. Its auxiliary head learns no language in a short phase.
 LITERAL_CAAG: Layer = {"caag.enabled": True, "decode.beam": 3}
 # Our variant, which the bundled configs train: see docs/departures.md.
-RESIDUAL_CAAG: Layer = LITERAL_CAAG | {"caag.residual": True, "scst.draft": "greedy"}
+RESIDUAL_CAAG: Layer = LITERAL_CAAG | {
+    "caag.residual": True,
+    "scst.draft": "greedy",
+    "scst.auxiliary_gains_only": True,
+}
 
 # The CAVP paper's §5.1.
 STANFORD: Layer = {

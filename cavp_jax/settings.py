@@ -189,6 +189,7 @@ class SelfCriticalPhase(Phase):
     baseline: Literal["greedy", "mean"] = "greedy"  # mean: that of the image's other samples.
     reward: RewardWeights = RewardWeights()
     auxiliary_advantage: bool = True  # False is CAAG-C, where A_t = 1.
+    auxiliary_gains_only: bool = False  # CAAG's Eq. 12 takes max(A_t, 0), and so has a lower bound.
     paragraph_weight: float = 1.0  # Eq. 25, for paragraph models.
     sentence_weight: float = 1.0  # Eq. 26.
 

@@ -26,10 +26,11 @@ AOA = {
 CAAG = {
     "caag": {"enabled": True, "attention": 512, "mix": 0.5},  # `mix` is λ of Eq. 8.
     "decode.beam": 3,
-    # Two changes of ours, without which the head learns little in a short run: docs/departures.md.
+    # Three changes of ours, without which the head learns no language: see docs/departures.md.
     # A row's name with _literal after it trains the row without them.
     "caag.residual": True,
     "scst.draft": "greedy",
+    "scst.auxiliary_gains_only": True,
 }
 
 TABLE = Table(

@@ -1,4 +1,4 @@
-"""Up-Down with CAAG on COCO, with two changes of ours to the paper's method.
+"""Up-Down with CAAG on COCO, with three changes of ours to the paper's method.
 
     python -m cavp_jax.main --config=configs/coco_caag.py --download
 
@@ -33,9 +33,10 @@ PAPER = {
 }
 CAAG = {
     "caag": {"enabled": True, "attention": 512, "mix": 0.5},  # `mix` is λ of Eq. 8.
-    # Two changes of ours, without which the head learns little in a short run: docs/departures.md.
+    # Three changes of ours, without which the head learns no language: see docs/departures.md.
     "caag.residual": True,
     "scst.draft": "greedy",
+    "scst.auxiliary_gains_only": True,
 }
 
 

@@ -17,6 +17,7 @@ from helpers import (
     tiny,
 )
 
+from cavp_jax import recipes
 from cavp_jax.config import load_config, make_config
 from cavp_jax.data.batches import Batch, Shard, TrainingBatches
 from cavp_jax.data.codec import Limits, Targets, VocabularyMap, frequent_words
@@ -28,10 +29,12 @@ from cavp_jax.models import fast
 from cavp_jax.models.bound import bind
 from cavp_jax.models.build import build_model
 from cavp_jax.models.fast import live_rows
+from cavp_jax.models.forward import Forward
 from cavp_jax.models.protocol import DEVICE_AXIS, Regions
 from cavp_jax.runtime import devices
 from cavp_jax.settings import Optimization, Settings
 from cavp_jax.training import losses
+from cavp_jax.training.objectives import objective
 from cavp_jax.training.optimizer import Optimizer, TrainState, schedule
 from cavp_jax.training.phases import make_phases
 from cavp_jax.training.self_critical import ScoredSamples
@@ -228,7 +231,7 @@ def test_caags_update_is_the_gradient_of_its_equation_13(steps_of):
 def test_the_residual_head_learns_from_the_greedy_draft_and_leaves_the_primarys_logits_alone(
     steps_of,
 ):
-    ours = {"model.dropout": 0.0, "caag.residual": True, "scst.draft": "greedy"}
+    ours = recipes.RESIDUAL_CAAG | {"model.dropout": 0.0}
     model = model_of(TINY["cavp_caag"], ours, classes=11)
     variables = random_variables(model, 7)
     tokens, advantage = random_tokens((1, 2, 5), seed=4), np.float32([[1.5, -0.5]])
@@ -253,10 +256,24 @@ def test_the_residual_head_learns_from_the_greedy_draft_and_leaves_the_primarys_
             first, correction = heads(params, words)
             second = heads(variables["params"], words)[0] * correction
             second /= second.sum(-1, keepdims=True)
-            total -= weight * (log_likelihood(first, words) + log_likelihood(second, words))
+            total -= weight * log_likelihood(first, words)
+            total -= max(weight, 0) * log_likelihood(second, words)
         return total / sum(len(with_end(sample)) for sample in tokens[0])
 
     assert_gradient_of(loss, variables["params"], result.params)
+
+
+@pytest.mark.parametrize(("caag", "is_bounded"), [("LITERAL", False), ("RESIDUAL", True)])
+def test_only_our_caags_head_gains_nothing_by_shunning_every_sample(caag, is_bounded):
+    """Samples are worse than the greedy caption on average, as here."""
+    loss = objective(Settings.of(make_config(getattr(recipes, f"{caag}_CAAG"))).scst, "scst")
+    tokens, advantage = jnp.array([0, 1]), jnp.array([0.1, -0.3])
+
+    def with_unsampled_word_at(logit):
+        logits = {"word": jnp.zeros((2, 3)), "auxiliary": jnp.zeros((2, 3)).at[:, 2].set(logit)}
+        return loss(Forward(logits, tokens, tokens >= 0, {}, advantage))[0]
+
+    assert (with_unsampled_word_at(50.0) > with_unsampled_word_at(0.0)) == is_bounded
 
 
 def test_a_paragraphs_update_is_the_gradient_of_equations_24_to_26(steps_of):

@@ -97,7 +97,9 @@ def test_a_name_has_the_same_settings_in_every_file():
     with_caag = [
         config for config in configs if config.caag.enabled and config.data.source == "coco"
     ]
-    assert {(own.caag.residual, own.scst.draft) for own in with_caag} == {(True, "greedy")}
+    assert with_caag
+    for config in with_caag:
+        assert recipes.RESIDUAL_CAAG.items() <= dict(flatten(config)).items()
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,9 @@ class Departure(NamedTuple):
 _DEPARTURES = (
     Departure("caag.residual", False, "CAAG's head corrects the primary logits", "caag.enabled"),
     Departure("scst.draft", "target", "CAAG's head trains on the greedy caption", "caag.enabled"),
+    Departure(
+        "scst.auxiliary_gains_only", False, "CAAG's head learns from gains only", "caag.enabled"
+    ),
     Departure("model.word_context", "sentences", "words attend to earlier words, unlike Eq. 17"),
 )
 LITERAL = "_literal"  # After a row's name, this names its twin that has no departure.

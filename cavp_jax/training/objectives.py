@@ -51,7 +51,10 @@ def supervised(
 
 
 def self_critical(
-    forward: Forward, auxiliary_weight: float = 1.0, auxiliary_advantage: bool = True
+    forward: Forward,
+    auxiliary_weight: float = 1.0,
+    auxiliary_advantage: bool = True,
+    auxiliary_gains_only: bool = False,
 ) -> tuple[Scalar, Metrics]:
     """Computes CAVP's Eq. 23; for CAAG, its Eq. 13; for paragraphs, Eq. 25 or Eq. 26."""
     advantage = forward.advantage
@@ -61,6 +64,9 @@ def self_critical(
     total = losses.policy_gradient(logits["word"], tokens, mask, advantage)
     if "auxiliary" in logits:
         weight = advantage if auxiliary_advantage else jnp.ones_like(advantage)
+        if auxiliary_gains_only:
+            # The head did not draw these words, so it could lower all their probabilities for ever.
+            weight = jnp.maximum(weight, 0)
         total += auxiliary_weight * losses.policy_gradient(
             logits["auxiliary"], tokens, mask, weight
         )
