@@ -66,9 +66,10 @@ def test_each_kind_of_file_has_what_python_gives(run, photos, command, tmp_path)
     rows = json.loads((tmp_path / "all.json").read_text())
     assert rows == [*map(json.loads, (tmp_path / "all.jsonl").read_text().splitlines())]
     assert {"winter/IMG_0001", "été/IMG_0001"} < {row.pop("image_id") for row in rows}
-    unranked = {"fit": None, "doubtful": False}  # The file has no columns for these.
-    assert [row | unranked for row in rows] == [
-        pytest.approx(vars(found), abs=1e-4) for found in expected
+    columns = "path", "sentence", "caption", "log_probability"  # Nothing was ranked by fit.
+    assert rows == [
+        pytest.approx({name: getattr(found, name) for name in columns}, abs=1e-4)
+        for found in expected
     ]
 
     assert (tmp_path / "all.csv").read_bytes().startswith(b"\xef\xbb\xbf")
