@@ -23,7 +23,7 @@ from cavp_jax.inference.evaluate import SplitDecoder
 from cavp_jax.inference.make_decoder import make_decoder
 from cavp_jax.runtime import devices
 from cavp_jax.settings import Settings
-from cavp_jax.training.steps import StepInputs
+from cavp_jax.training.steps import PhaseRunner, StepInputs
 from cavp_jax.vision import extractor, layers
 from cavp_jax.vision.feature_spec import FeatureSpec
 
@@ -155,13 +155,13 @@ def _written(result: Instruction, inside: Computation) -> int:
     return sum((inside[result.operands[1]] if is_update else result).sizes)
 
 
-def _programs(dry_run: DryRun) -> dict[str, devices.Program]:
+def _programs(dry_run: DryRun, phases: dict[str, PhaseRunner]) -> dict[str, devices.Program]:
     programs: dict[str, devices.Program] = {}
     split, codec = dry_run.data
     for name, titles in (("xe", ["xe_step"]), ("scst", ["sample", "greedy", "scst_update"])):
-        if name not in dry_run.settings.phases:
+        if name not in phases:
             continue
-        phase = dry_run.phase(name, dry_run.settings.runtime.accumulate)
+        phase = phases[name]
         state, batch = devices.replicate(phase.optimizer.start(dry_run.variables)), phase.load(0)
         assert dry_run.target
         *rollouts, update = phase.programs(state, batch, StepInputs(), dry_run.target.result_shapes)
@@ -183,7 +183,11 @@ def count(
     images = dict.fromkeys(settings.data.train_splits, 1000)
     with tempfile.TemporaryDirectory() as folder:
         facts = DataFacts("", images, *shape, paragraphs=paragraphs)
-        programs = _programs(DryRun(settings, facts, pathlib.Path(folder, "data"), target))
+        dry_run = DryRun(settings, facts, pathlib.Path(folder, "data"), target)
+        # A program does not keep its phase alive, and needs it to compile.
+        parts = settings.runtime.accumulate
+        phases = {name: dry_run.phase(name, parts) for name in settings.phases}
+        programs = _programs(dry_run, phases)
     for name in (name for name in names if name in programs):
         yield _row(name, target.compile(programs[name]), settings.data.max_words + 1, keep)
 
