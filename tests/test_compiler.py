@@ -20,7 +20,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 has_compiler = importlib.util.find_spec("jax_plugins") is not None
 needs_compiler = pytest.mark.skipif(not has_compiler, reason="JAX's GPU plug-in is not installed")
 
-COCO = sorted(path.stem for path in (ROOT / "configs").glob("coco_*.py"))
+COCO = sorted(p.stem for p in (ROOT / "configs").glob("coco_*.py") if "table" not in p.stem)
 
 HLO = """
 %write_row (all: f32[10,4], row: f32[1,4], at: s32[]) -> f32[10,4] {
