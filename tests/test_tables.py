@@ -97,9 +97,11 @@ def test_a_name_has_the_same_settings_in_every_file():
     with_caag = [
         config for config in configs if config.caag.enabled and config.data.source == "coco"
     ]
-    assert with_caag
-    for config in with_caag:
-        assert recipes.RESIDUAL_CAAG.items() <= dict(flatten(config)).items()
+    changes = {
+        (config.caag.residual, config.scst.draft, config.scst.auxiliary_gains_only)
+        for config in with_caag
+    }
+    assert changes == {(True, "greedy", True)}
 
 
 @pytest.mark.parametrize(
