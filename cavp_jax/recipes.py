@@ -81,7 +81,13 @@ SMOLVLM: Layer = {
         "schedule": "cosine",
         "sampling_cap": 0.0,
     },
-    "scst": {"epochs": 0, "batch_size": 4, "learning_rate": 1e-4, "schedule": "cosine"},
+    "scst": {
+        "epochs": 0,
+        "batch_size": 4,
+        "learning_rate": 3e-4,
+        "schedule": "cosine",
+        "baseline": "mean",
+    },
     "decode.beam": 3,
     "evaluation.batch_size": 10,
 }
