@@ -10,6 +10,7 @@ import io
 import json
 import pickle
 import random
+import tracemalloc
 
 import h5py
 import numpy as np
@@ -105,6 +106,19 @@ def test_damaged_bytes(name, rounds, tmp_path):
 
     assert refusals(read, tmp_path / name, [clean]) == 0
     assert refusals(read, tmp_path / name, (damaged() for _ in range(rounds))) > 0
+
+
+def test_a_pickle_with_a_damaged_object_number_takes_little_memory(tmp_path):
+    number = (20_000_000).to_bytes(4, "little")
+    path = tmp_path / "infos.pkl"
+    path.write_bytes(pickle.EMPTY_DICT + pickle.LONG_BINPUT + number + pickle.STOP)
+    tracemalloc.start()
+    try:
+        assert read_infos(path) == {}
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 10_000_000
 
 
 @ROUNDS

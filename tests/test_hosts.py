@@ -68,7 +68,7 @@ from cavp_jax import cli
 from cavp_jax.metrics import official
 initialize = jax.distributed.initialize
 jax.distributed.initialize = functools.partial(initialize, shutdown_timeout_seconds=1)
-official.score = lambda *_: time.sleep(5) or official.Scores({"CIDEr": 1.0})
+official.score = lambda *_, **__: time.sleep(5) or official.Scores({"CIDEr": 1.0})
 sys.exit(cli.main(sys.argv[1:]))
 """
 

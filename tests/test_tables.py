@@ -145,9 +145,8 @@ def test_a_row_trains(row, folder, paragraph_scenes):
         {"scst"} if not run.config.scst.epochs else set()
     )
     assert np.isfinite([own["loss"] for own in rows]).all()
-    assert (rows[0]["loss"] > rows[0]["word_loss"] + 0.1) == (
-        row == "cavp_cloning" or "hierarchical" in row
-    )
+    has_second_loss = row in ("cavp_cloning", "objects_caag_pretrained") or "hierarchical" in row
+    assert (rows[0]["loss"] > rows[0]["word_loss"] + 0.1) == has_second_loss
     assert ("auxiliary_accuracy" in rows[-1]) == run.config.caag.enabled
     record = json.loads(next((run.folder / "scores").glob(f"{run.final_phase}_*")).read_text())
     assert ("Repetition" in record["scores"]) == paragraphs

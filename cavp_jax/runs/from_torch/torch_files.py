@@ -14,6 +14,9 @@ import numpy as np
 from cavp_jax.errors import as_user_error
 
 _DTYPES = {"Float": "<f4", "Double": "<f8", "Half": "<f2", "Long": "<i8", "Int": "<i4"}
+# The unpickler that is written in Python. The one in C sizes its table of objects by a number in
+# the file, so one damaged byte can make it fill the machine's memory.
+_Unpickler = pickle._Unpickler
 
 
 class _Tensor(NamedTuple):
@@ -23,7 +26,7 @@ class _Tensor(NamedTuple):
     strides: tuple[int, ...]
 
 
-class _Weights(pickle.Unpickler):
+class _Weights(_Unpickler):
     """Knows the few names in a state dict, and maps each to plain data."""
 
     def find_class(self, module: str, name: str) -> Any:
@@ -54,7 +57,7 @@ class _Inert(dict):
         pass
 
 
-class _Infos(pickle.Unpickler):
+class _Infos(_Unpickler):
     def find_class(self, module: str, name: str) -> type:
         return type("Inert", (_Inert,), {})
 
