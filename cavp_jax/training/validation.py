@@ -61,7 +61,7 @@ class Validator:
         if self._primary:
             alone = self._score(self._primary(variables, self._split).tokens[self._images])
             scores["val_cider_primary"] = alone
-            if scores["val_cider"] < alone:
+            if round(scores["val_cider"], 3) < round(alone, 3):  # As the message prints them.
                 log.warning(
                     f"CAAG's mixture scores {100 * scores['val_cider']:.1f} on validation data, "
                     f"below its primary network's {100 * alone:.1f}. If that lasts, decode "
