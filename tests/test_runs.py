@@ -595,6 +595,7 @@ def test_a_sweep_trains_each_combination_once_and_a_new_seed_compiles_nothing(
     assert "xe epoch" not in command.stderr
     (pooled,) = json.loads(command("compare", tmp_path, "--json"))
     assert len(pooled["pools"]) == 2
+    assert "is a run" in command(*words, "--workdir", tmp_path / names[0], fails=True)
 
     def programs(run):
         dataset, settings = run.dataset(), make_config(run.config, {"scst.epochs": 1})

@@ -5,7 +5,7 @@ import contextlib
 import logging
 from typing import TYPE_CHECKING
 
-from cavp_jax.cli import common, inputs, process
+from cavp_jax.cli import common, inputs
 from cavp_jax.errors import UserError
 from cavp_jax.settings import Data
 
@@ -56,8 +56,6 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    if options.images:
-        process.keep_freed_memory()
     from cavp_jax.data.prepare import log_warnings
     from cavp_jax.data.readers.captions import read_captions
     from cavp_jax.data.readers.fields import SPLITS

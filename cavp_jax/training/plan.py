@@ -139,6 +139,11 @@ class Plan:
 
     def _verdict(self) -> Readiness:
         verdict = Readiness({}, {}, {}, any(is_run(job.workdir) for job in self.jobs))
+        if self.has_many and is_run(self.folder) and not verdict.has_begun:
+            raise UserError(
+                f"{self.folder} is a run, and `table` and `compare` would not find the new runs "
+                "inside it. For several runs, --workdir is the folder that holds them all."
+            )
         for job in self.jobs:
             try:
                 acquisition = self._acquisition(job)
