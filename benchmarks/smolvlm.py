@@ -8,6 +8,7 @@ images with five captions each, and adapters of rank 8. Both sides start it from
 
 import argparse
 import importlib
+import os
 import pathlib
 import tempfile
 import time
@@ -162,6 +163,7 @@ def main() -> None:
     parser.add_argument("photos", type=pathlib.Path, help="a folder")
     parser.add_argument("--model", default="smolvlm")
     given = parser.parse_args()
+    os.environ[devices.PRECISION_VARIABLE] = "float32"
     process.keep_freed_memory()
     photos = find_photos([given.photos])
     paths = list(photos.values())
