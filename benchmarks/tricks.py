@@ -60,7 +60,6 @@ TRICKS: dict[str, Callable[[], Any]] = {
     "deferring": _not_deferring,
     "deferring-keys": lambda: _not_deferring(additive._gradient_after_the_loop),
     "deferring-regions": lambda: _not_deferring(products._regions_gradient),
-    "deferring-words": lambda: _not_deferring(products._table_gradient),
 }
 
 

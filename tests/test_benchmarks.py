@@ -3,11 +3,15 @@
 import json
 import sys
 
+import jax
 import pytest
 from helpers import random_regions, tiny
+from test_models import SEEDS, captions_for, likelihood
 
 from benchmarks import __main__ as benchmarks
-from benchmarks import idle, ours, trial, workload
+from benchmarks import idle, ours, trial, tricks, workload
+from cavp_jax.models import fast
+from cavp_jax.models.fast import live_rows
 
 
 def test_every_work_runs(monkeypatch, capsys):
@@ -35,6 +39,25 @@ def test_the_recipes_trials_run(kind, said, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["trial", kind, "--images", "4", *words])
     assert trial.main() == 0
     assert said in capsys.readouterr().out
+
+
+def test_taking_out_any_trick_changes_the_program(monkeypatch):
+    monkeypatch.setattr(live_rows, "_WORK_FOR_A_SIZE", 1)
+    model, variables = tiny("cavp")
+    regions, captions = random_regions(), captions_for(model)
+
+    def program(platform, *names):
+        def loss(variables):
+            return likelihood(variables, model, regions, captions, SEEDS, "bfloat16")
+
+        with fast.compiling_for(platform), tricks.without(names):
+            return jax.jit(jax.grad(loss)).lower(variables).as_text()
+
+    whole = {platform: program(platform) for platform in ("cpu", "gpu")}
+    assert program("gpu") == whole["gpu"]
+    for name in tricks.TRICKS:
+        platform = "cpu" if name == "live-rows" else "gpu"
+        assert program(platform, name) != whole[platform], name
 
 
 def test_the_hosts_share_is_measured_for_both_phases(monkeypatch):
