@@ -10,20 +10,22 @@ from benchmarks.peer import PEER_WORKS
 Row = dict[str, Any]
 
 
+def seconds_each(run: Callable[[int], Any], times: int) -> float:
+    """Does the work so many times, and returns the mean seconds."""
+    began = time.perf_counter()
+    run(times)
+    return (time.perf_counter() - began) / times
+
+
 def measure(name: str, run: Callable[[int], Any], rounds: int, peer: Any = None) -> Row:
     """Takes medians over rounds that alternate with the peer's, after a warm-up of each."""
-
-    def timed(times: int) -> float:
-        began = time.perf_counter()
-        run(times)
-        return (time.perf_counter() - began) / times
-
-    timed(1)
-    times = max(1, int(0.7 / timed(2)))  # In its first steps, a CPU's heap is still growing.
+    run(1)
+    # In its first steps, a CPU's heap is still growing.
+    times = max(1, int(0.7 / seconds_each(run, 2)))
     peer = peer if name in (*PEER_WORKS, "extract") else None
     if peer:
         peer(name)
-    pairs = [(timed(times), peer(name) if peer else {}) for _ in range(rounds)]
+    pairs = [(seconds_each(run, times), peer(name) if peer else {}) for _ in range(rounds)]
     row: Row = {"work": name, "seconds": statistics.median(ours_took for ours_took, _ in pairs)}
     if peer:
         seconds = statistics.median(answer["seconds"] for _, answer in pairs)

@@ -8,7 +8,6 @@ import contextlib
 import pathlib
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -16,6 +15,7 @@ from unittest import mock
 import jax
 
 from benchmarks import ours, workload
+from benchmarks.timing import seconds_each
 from cavp_jax.cli import process
 from cavp_jax.models import fast
 from cavp_jax.models.fast import additive, history, live_rows, loop, products
@@ -74,15 +74,11 @@ def without(names: Sequence[str]) -> Iterator[None]:
 
 def time_ratio(work: ours.Work, whole: ours.Work, rounds: int) -> float:
     """Returns the median of the work's time over the whole one's, in alternate rounds."""
-
-    def timed(each: ours.Work, times: int) -> float:
-        began = time.perf_counter()
-        each.run(times)
-        return time.perf_counter() - began
-
     work.run(2)
-    times = max(1, int(1 / timed(whole, 2)))
-    return statistics.median(timed(work, times) / timed(whole, times) for _ in range(rounds))
+    times = max(1, int(0.5 / seconds_each(whole.run, 2)))
+    return statistics.median(
+        seconds_each(work.run, times) / seconds_each(whole.run, times) for _ in range(rounds)
+    )
 
 
 def main() -> None:
