@@ -178,6 +178,9 @@ def train_phase(
             if reporter.must_stop:
                 break
         saver.wait()
+    # This frame can outlive the call. If PyTorch is installed, the log's library imports it, which
+    # leaves a traceback behind. The next phase needs the devices' memory.
+    del state
 
 
 def start(runtime: Runtime, workdir: files.PathLike | None = None) -> None:

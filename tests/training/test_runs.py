@@ -8,6 +8,8 @@ import logging
 import os
 import shutil
 import signal
+import traceback
+import weakref
 import zipfile
 
 import filelock
@@ -324,6 +326,29 @@ def test_a_library_call_leaves_no_programs_of_its_own_and_spares_the_hosts(
         hosts_function(1.0)
     assert not compiled
     assert "gcs" not in fsspec.config.conf
+
+
+def test_a_traceback_from_one_phase_does_not_hold_its_state_on_the_devices(
+    config, tmp_path, monkeypatch
+):
+    frames, states, held = [], [], []
+    validate, step = Validator.__call__, phases.SelfCritical.step
+
+    def keep_the_frame_and_validate(self, variables, *rest):
+        frames.extend(f for f, _ in traceback.walk_stack(None) if "phase" in f.f_code.co_name)
+        states.append(weakref.ref(jax.tree.leaves(variables["params"])[0]))
+        return validate(self, variables, *rest)
+
+    def look_and_step(*arguments):
+        held.append(states[0]() is not None)
+        return step(*arguments)
+
+    monkeypatch.setattr(Validator, "__call__", keep_the_frame_and_validate)
+    monkeypatch.setattr(phases.SelfCritical, "step", look_and_step)
+    short = make_config(config, {"xe.epochs": 1, "scst.epochs": 1, "evaluation.metrics": ()})
+    train_and_evaluate(short, tmp_path / "run")
+    assert frames
+    assert held[:1] == [False]
 
 
 def test_a_plateau_lowers_the_rate(config, tmp_path, monkeypatch):
