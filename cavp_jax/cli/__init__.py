@@ -88,6 +88,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def run_and_exit(argv: Sequence[str] | None = None) -> NoReturn:
     """Runs a command as the whole process."""
     process.keep_freed_memory()
+    gc.set_threshold(10_000)  # Tracing and reading make millions of objects, few of them garbage.
     # Ctrl-C ends the process at once, as SIGTERM does, even inside the compiler. That is safe,
     # because every result appears whole. Training has handlers of its own, and saves first.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-from scipy import special
 
 Scores = Float[np.ndarray, "seeds images"]
 FEWEST_IMAGES = 5  # On which two systems' scores must differ, for their spread to be estimated.
@@ -53,6 +52,8 @@ def difference(first: Scores, second: Scores) -> Difference:
 
 def _quantile(freedom: float) -> float:
     """Returns the point that Student's distribution exceeds with a probability of 2.5%."""
+    from scipy import special  # It is slow to import, and training needs none of it.
+
     return float(special.stdtrit(freedom, 0.975))
 
 
