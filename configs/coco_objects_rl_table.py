@@ -11,6 +11,7 @@ from cavp_jax import Row, Table, recipes
 NO_RL = {"scst.epochs": 0}
 MEAN = {"scst.baseline": "mean"}
 GRPO = {"scst": {"baseline": "standardized", "losses": ("clipped", "kl")}}
+BEAMS = {"scst": {"sampler": "beam", "samples": 10, "length_penalty": 0.0, "learning_rate": 3e-4}}
 BEST = recipes.BEST_OBJECTIVE
 CAVP = {"model.name": "cavp"}
 WITH_ITS_HEAD = {"scst.losses": (*BEST["scst"]["losses"], "auxiliary")}
@@ -24,7 +25,7 @@ TABLE = Table(
         Row("The papers' method", name="rl_papers"),
         Row("The mean baseline", name="rl_mean", layers=[MEAN]),
         Row("GRPO with KL", name="rl_grpo", layers=[GRPO]),
-        Row("Beam search's captions", name="rl_beams", layers=[MEAN, {"scst.sampler": "beam"}]),
+        Row("Beam search's captions", name="rl_beams", layers=[MEAN, BEAMS]),
         Row("Our best", name="rl_best", layers=[BEST]),
         Row("Our best, for CAVP", name="rl_cavp", layers=[BEST, CAVP]),
         Row(
